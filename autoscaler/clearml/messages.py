@@ -78,6 +78,10 @@ class State(Message):
     packages: tuple[Package, ...] = ()
     short_of_disk: str | None = None
     small_disk: str | None = None
+    unfit: str | None = None
+    """Why it cannot run tasks, and has therefore closed."""
+    obeys: tuple[str, ...] = ()
+    """Which of `only_tasks` and `renamed` it understands in a `Control`."""
 
 
 class DrainOrder(Part):
@@ -103,6 +107,10 @@ class Control(Message):
     held_at: float | None = None
     spared: bool = False
     head_start: dict[str, float] = {}
+    only_tasks: tuple[str, ...] | None = None
+    """If set, the VM pops a task only if it is listed here and is first in its queue."""
+    renamed: dict[str, str] = {}
+    """The present name of each queue that has been renamed, by its name in the config."""
 
 
 class Tally(Part):

@@ -33,6 +33,8 @@ class Journal:
     """The VM is about to end. Its tasks are left for the controller to put back."""
     handed_back: list[str] = field(default_factory=list)
     """Tasks that have died of this VM's full disk, and are left for the controller to put back."""
+    unfit: str = ""
+    """Why this VM cannot run tasks."""
     drained: bool = False
     declined: int = 0
     """The number of the last "if idle" drain request that found the VM busy."""

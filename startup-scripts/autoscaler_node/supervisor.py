@@ -51,6 +51,7 @@ class Supervisor:
         worker: str,
         settings: dict[str, Any],
         free_gb: Callable[[], dict[str, float]],
+        boot_id: str = "",
     ) -> None:
         self._mailbox = mailbox
         self._runner = runner
@@ -127,6 +128,10 @@ class Supervisor:
         self._retry_at.clear()
         with contextlib.suppress(OSError):
             self._save()
+
+    def retire(self, unfit: str) -> None:
+        """This VM cannot run tasks, for the reason given. It takes no more, and tells the controller why."""
+        self._journal.unfit, self._journal.closing = self._journal.unfit or unfit, True
 
     def step(self) -> None:
         """Do whatever is due. One duty failing, as on a full disk, does not keep the others from being done."""
@@ -350,6 +355,7 @@ class Supervisor:
             "packages": journal.packages,
             "short_of_disk": self._disk.short,
             "small_disk": self._disk.small,
+            "unfit": journal.unfit or None,
         }
         if state != self._told or now >= self._heartbeat_at:
             self._beat += 1

@@ -1,0 +1,21 @@
+"""What a VM can tell of a task that did not end well."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PostMortem:
+    exit_status: int | None = None
+    """The agent's. None if an earlier supervisor started it."""
+    last_lines: str = ""
+    """Of the agent's own output, with secrets masked."""
+    out_of_memory: str = ""
+    """A sentence for the task's console, if the kernel killed the task for passing its memory limit."""
+    unfit: str = ""
+    """Why this VM can start no task at all. It is set only if the task's own code never began."""
+
+
+class StillRuns(RuntimeError):
+    """A task's container has outlived an attempt to remove it."""
