@@ -57,6 +57,14 @@ class Provider(ABC, Generic[SettingsT, OptionsT]):
         """Whether one process may launch while another launches or terminates, as `probe` does beside `run`."""
         return True
 
+    def account(self) -> str | None:
+        """A stable id of the account that the credentials reach now, or None if `scope` already settles that.
+
+        Another account's listing is empty, which must not be taken to mean that the VMs are gone. So ask the cloud
+        each time, by a call that needs no permission of its own.
+        """
+        return None
+
     def check_machine(self, machine: Machine[OptionsT]) -> Mapping[str, str]:
         """Mistakes that show offline: a message for each key at fault, such as `image` or `options.subnets`."""
         return {}

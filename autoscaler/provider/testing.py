@@ -164,6 +164,11 @@ class ProviderContract:
         model = make_provider("contract").options_model
         assert model.model_validate_json(machine.options.model_dump_json()) == machine.options
 
+    def test_account_is_the_same_for_every_fleet(self, make_provider: MakeProvider) -> None:
+        account = make_provider("contract").account()
+        assert account is None or (isinstance(account, str) and account)
+        assert make_provider("other").account() == account
+
     def test_resolve_returns_json_and_launches_nothing(self, fleet: Fleet, machine: Machine[Any]) -> None:
         for placement in fleet.provider.placements(machine):
             resolved = dict(fleet.provider.resolve(machine, placement))

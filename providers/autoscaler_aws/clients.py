@@ -21,6 +21,7 @@ from autoscaler_aws.settings import AwsSettings
 if TYPE_CHECKING:
     from types_boto3_ec2 import EC2Client
     from types_boto3_ssm import SSMClient
+    from types_boto3_sts import STSClient
 
 CONNECT_TIMEOUT = 5
 READ_TIMEOUT = 30
@@ -52,6 +53,10 @@ class Clients:
     @cached_property
     def ssm(self) -> "SSMClient":
         return self._session.client("ssm")
+
+    @cached_property
+    def sts(self) -> "STSClient":
+        return self._session.client("sts")
 
 
 class _AssumedRole(CredentialProvider):

@@ -64,6 +64,12 @@ class AwsProvider(Provider[AwsSettings, AwsOptions]):
     def scope(self) -> str:
         return self.settings.region
 
+    def account(self) -> str:
+        if role := self.settings.role_arn:
+            return role.split(":")[4]
+        with translated_errors():
+            return self._clients.sts.get_caller_identity()["Account"]
+
     def check_machine(self, machine: Machine[AwsOptions]) -> Mapping[str, str]:
         return dict(machine_mistakes(machine, self.settings))
 

@@ -85,6 +85,8 @@ class FakeEc2:
         self.subnet_zones = self.region.subnet_zones
         self.denied = set()
         """Actions that the caller's policy does not allow."""
+        self.account = "123456789012"
+        """Whose credentials the caller has. A test that changes it also empties `instances`."""
         self.page_size = 1000
         self.clock = time.time
         self.hide_new_instances = False
@@ -146,7 +148,8 @@ class FakeEc2:
             return answer
 
     def _carry_out(self, action, parameters, region):
-        if action in self.denied:
+        # STS's reference says that no policy can deny GetCallerIdentity.
+        if action in self.denied - {"GetCallerIdentity"}:
             raise Refusal("UnauthorizedOperation", f"You are not authorized to perform: ec2:{action}")
         if action in _OF_THE_REGION:
             return self.region.describe(action, _filters(parameters), region)
@@ -290,6 +293,9 @@ class FakeEc2:
         }
         return {"AssumeRoleResult": {"Credentials": credentials}}
 
+    def _get_caller_identity(self, parameters, region):
+        return {"GetCallerIdentityResult": {"Account": self.account}}
+
     _ACTIONS = {  # noqa: RUF012
         "RunInstances": _run_instances,
         "DescribeInstances": _describe_instances,
@@ -299,6 +305,7 @@ class FakeEc2:
         "DescribeInstanceTypes": _describe_instance_types,
         "GetParameter": _get_parameter,
         "AssumeRole": _assume_role,
+        "GetCallerIdentity": _get_caller_identity,
     }
 
 
@@ -377,7 +384,8 @@ def _error_body(action, refusal):
     if action == "GetParameter":
         return json.dumps({"__type": refusal.code, "message": refusal.message})
     error = {"Error": {"Code": refusal.code, "Message": refusal.message}}
-    return _xml({"ErrorResponse": error} if action == "AssumeRole" else {"Response": {"Errors": error}})
+    of_sts = action in ("AssumeRole", "GetCallerIdentity")
+    return _xml({"ErrorResponse": error} if of_sts else {"Response": {"Errors": error}})
 
 
 def _xml(data):

@@ -20,6 +20,21 @@ def running(ec2):
     return [vm.id for vm in ec2.instances.values() if vm.state == "running"]
 
 
+def test_account_follows_the_credentials_and_leaves_the_scope_alone(ec2):
+    provider = aws()
+    assert provider.account() == "123456789012"
+    ec2.account = "210987654321"
+    assert (provider.account(), provider.scope) == ("210987654321", "eu-west-1")
+    ec2.fail_next("GetCallerIdentity", "ExpiredToken", 403)
+    with pytest.raises(AuthFailed, match="Renew the credentials"):
+        provider.account()
+
+
+def test_account_of_an_assumed_role_is_the_roles(ec2):
+    ec2.account = "210987654321"
+    assert aws(role_arn=ROLE).account() == "123456789012"
+
+
 def test_states_and_reasons_are_reported(ec2):
     provider = aws()
     launched(provider, 7)

@@ -17,6 +17,7 @@ def test_smallest_config_launches_lists_and_terminates(moto, image):
     assert [listed.id for listed in provider.list() if listed.state == InstanceState.RUNNING] == [vm.id]
     assert not aws(fleet="other").lookup([vm.id])
     assert provider.console(vm.id)
+    assert provider.account() == "123456789012"
     assert provider.terminate([vm.id, "i-00000000000000000"]) == {}
     assert [found.state for found in provider.lookup([vm.id])] == [InstanceState.GONE]
 
