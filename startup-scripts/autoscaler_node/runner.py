@@ -18,6 +18,12 @@ from autoscaler_node.docker_mode.running import Containers
 from autoscaler_node.execution import execution
 from autoscaler_node.home import Home
 from autoscaler_node.journal import Claim
+from autoscaler_node.masking import Masker
+from autoscaler_node.post_mortem import PostMortem
+
+LAST_LINES = 30
+TAIL_BYTES = 64 * 1024
+LONGEST_TEXT = 4000
 
 
 class AgentRunner:
@@ -27,6 +33,7 @@ class AgentRunner:
         self._agent = Agent(home)
         self._under_systemd = not home.parameters["local"]
         self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._exit_statuses: dict[str, int] = {}
         self._containers = Containers(self._agent) if self._agent.settings["docker_image"] else None
 
     def start(self, claim: Claim) -> None:
@@ -80,7 +87,7 @@ class AgentRunner:
         if child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+            self._exit_statuses[claim.run] = child.wait()
         if self._under_systemd:
             processes.output("systemctl", "kill", "--signal=KILL", _scope(claim))
         else:
@@ -89,9 +96,23 @@ class AgentRunner:
             self._containers.remove(claim)
             launch.clear(self._agent, claim.slots[0])
 
+    def post_mortem(self, claim: Claim) -> PostMortem:
+        """After `end`, and before the slot's next task."""
+        return PostMortem(self._exit_statuses.pop(claim.run, None), self._last_lines(claim))
+
     def conclude(self, claim: Claim) -> dict[str, dict[str, str]]:
         """Once the task has its final status: what it asked for and got of each watched package."""
         return packages.after_task(self._home, self._api, claim)
+
+    def _last_lines(self, claim: Claim) -> str:
+        try:
+            with self._file(claim, "log").open("rb") as log:
+                start = log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
+                # Whole lines only: half of a secret would not be recognised.
+                lines = log.read().decode(errors="replace").splitlines()[bool(start) :]
+        except OSError:
+            return ""
+        return Masker(self._home.parameters)("\n".join(lines[-LAST_LINES:]))[-LONGEST_TEXT:].strip()
 
     def _agent_runs(self, claim: Claim) -> bool:
         if claim.run in self._children:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from autoscaler_node import disk
@@ -22,6 +23,7 @@ from autoscaler_node.runner import AgentRunner
 from autoscaler_node.supervisor import STEP_S, Supervisor
 
 REPIN_S = 5
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def main(home: Home) -> None:
@@ -46,6 +48,7 @@ def main(home: Home) -> None:
         worker=identity["worker"],
         settings=settings,
         free_gb=lambda: disk.free_gb(folders),
+        boot_id=boot_id(),
     )
     with contextlib.suppress(ApiError):
         mailbox.write(report={"steps": home.read("steps.json", []), **home.read("report.json", {})})
@@ -64,6 +67,11 @@ def main(home: Home) -> None:
     while not (notice.asked_to_exit and supervisor.has_drained):
         supervisor.step()
         time.sleep(STEP_S)
+
+
+def boot_id() -> str:
+    """Empty on a local VM whose kernel is not Linux."""
+    return BOOT_ID.read_text().strip() if BOOT_ID.exists() else ""
 
 
 def power_off(home: Home) -> None:
