@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from autoscaler.boot.user_data import Boot
 from autoscaler.config import Config, MachineEntry, Pool
+from autoscaler.controller.settings_key import encrypt_tag, settings_key
 from autoscaler.controller.tags import SETTINGS_TAG, ownership_tags
 from autoscaler.planning.machines import machine_keys
 from autoscaler.planning.settings_tag import settings_tags
@@ -43,7 +44,8 @@ def candidates(config: Config) -> Iterator[Candidate]:
             tags = ownership_tags(config.fleet, entry.cloud, Offer(name, key, ""), entry.slots, uuid.uuid4().hex)
             rehearsal = Rehearsal(
                 machine=entry.spec,
-                tags=tags | {SETTINGS_TAG: settings[name, key]},
+                # The cloud's audit log keeps a dry run's tags.
+                tags=tags | {SETTINGS_TAG: encrypt_tag(settings[name, key], settings_key(None))},
                 # Too large, it would fail a dry run for a cause that is named already.
                 user_data=b"" if problem else boot.masked_user_data(),
                 gpus=entry.gpus,

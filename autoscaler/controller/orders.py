@@ -9,6 +9,7 @@ from autoscaler.clearml.board import Board
 from autoscaler.clearml.session import Server
 from autoscaler.config.models import Config
 from autoscaler.controller.launcher import REPLAY_FOR_S
+from autoscaler.controller.settings_key import encrypt_tag
 from autoscaler.controller.tags import DEADLINE_TAG, SETTINGS_TAG, ownership_tags
 from autoscaler.planning.machines import machine_keys
 from autoscaler.planning.probe_vms import split_pool
@@ -47,7 +48,7 @@ class Orders:
     def bundles_in_use(self) -> set[str]:
         return {boot.bundle.sha256 for boot in self._boots.values()}
 
-    def intents_for(self, launch: Launch, now: float) -> Iterator[Intent]:
+    def intents_for(self, launch: Launch, now: float, settings_key: str | None = None) -> Iterator[Intent]:
         offer = launch.offer
         pool, boot = self._config.pools[offer.pool], self._boots[offer.pool, offer.machine]
         machine = machine_keys(pool)[offer.machine]
@@ -57,7 +58,7 @@ class Orders:
         batch = self._config.clouds[machine.cloud].provider_class.launch_limit
         more_tags = {}
         if settings := self._settings.get((offer.pool, offer.machine)):
-            more_tags[SETTINGS_TAG] = settings
+            more_tags[SETTINGS_TAG] = encrypt_tag(settings, settings_key) if settings_key else settings
         if probe_only := self._probe_only.get(offer.pool):
             more_tags[DEADLINE_TAG] = str(int(self._server.now() + REPLAY_FOR_S + probe_only.lifetime_s))
         for done in range(0, launch.count, batch):
