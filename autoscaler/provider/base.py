@@ -24,7 +24,7 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 class Provider(ABC, Generic[SettingsT, OptionsT]):
     """One entry under `clouds`.
 
-    The constructor, `check_machine`, `placements`, `vm_settings`, `vm_identity`, `policy` and the two scripts work
+    The constructor, `check_machine`, `placements`, `vm_settings`, `vm_identity`, `policy` and the scripts work
     offline, with no credentials, and without importing the cloud's SDK. The other methods are called from one thread at
     a time. Each ends within a deadline, does not retry, and raises only subclasses of `ProviderError`.
     """
@@ -89,6 +89,14 @@ class Provider(ABC, Generic[SettingsT, OptionsT]):
         """Bash that a spot VM keeps running, needing only bash and python3. It is started again if it fails.
 
         It ends when the cloud gives notice, and prints the number of seconds that the VM has left.
+        """
+        return None
+
+    def deallocate_script(self, machine: Machine[OptionsT]) -> str | None:
+        """For a cloud that bills a powered-off VM: bash that ends the bill of its own VM, needing only python3.
+
+        A VM runs it just before it powers itself off, with the pool's proxy variables, for up to ten minutes. At boot
+        it is run with `--check`: it then changes nothing, and its exit status says whether it would succeed.
         """
         return None
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autoscaler_node import containers, gpu_slots, scratch
+from autoscaler_node import containers, deallocation, gpu_slots, scratch
 from autoscaler_node.agent import Agent
 from autoscaler_node.home import Home
 from autoscaler_node.packages.layout import Layout
@@ -26,7 +26,7 @@ def take(home: Home) -> dict[str, Any]:
     """Never raises: what cannot be found out is null."""
     fingerprint: dict[str, Any] = dict.fromkeys(KEYS)
     warnings = scratch.warnings(home)
-    for part in _system, _agent, _gpus, _docker, _conda:
+    for part in _system, _agent, _gpus, _docker, _conda, _deallocation:
         facts = at_best(partial(part, home)) or {}
         warnings += facts.pop("warnings", [])
         fingerprint.update(facts)
@@ -63,3 +63,9 @@ def _conda(home: Home) -> dict[str, Any]:
     root = Layout(home).facts.get("conda")
     records = Path(root).glob("conda-meta/conda-[0-9]*.json") if root else ()
     return {"conda": next((record.name.split("-")[1] for record in records), None)}
+
+
+def _deallocation(home: Home) -> dict[str, Any]:
+    if not (home.bundle / deallocation.SCRIPT).exists():
+        return {}
+    return {"deallocates": "yes" if deallocation.is_allowed(home) else "no"}
