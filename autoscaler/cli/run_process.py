@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from autoscaler.cli.failure import BAD_INPUT, CHECK_FAILED, Failure
+from autoscaler.cli.run_billing import warn_of_billing
 from autoscaler.cli.run_reload import reload
 from autoscaler.cli.run_tenure import Tenure
 from autoscaler.cli.setup import check_user_data, loaded
@@ -48,6 +49,7 @@ def serve(path: Path, hangups: ReloadSignal) -> None:
     failure = tenure.failure
     if failure and not tenure.started:
         raise failure
+    _within(SIGN_OFF_S, lambda: warn_of_billing(post))
     if stop.number is None:
         _within(SIGN_OFF_S, alerts.flush)
         os._exit(failure.status if failure else CHECK_FAILED)
