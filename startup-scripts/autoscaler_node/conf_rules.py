@@ -1,0 +1,75 @@
+"""Which wins where a pool's `conf` names a key of clearml.conf that the VM sets too. The config's checks use it as well.
+
+A stock value, as `clearml-agent init` writes it, says nothing of what its user wants, so the VM's stays. Any other
+value wins, except that masking can only be added to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+_OLD_PIP = "<20.2 ; python_version < '3.10'"
+_MIDDLE_PIP = "<22.3 ; python_version >= '3.10' and python_version <= '3.11'"
+
+# For each key of ours that a stock file sets: its values in the agent's releases from 0.17 on.
+STOCK: dict[str, tuple[Any, ...]] = {
+    "agent.package_manager.type": ("pip",),
+    "agent.package_manager.conda_channels": (
+        ["pytorch", "conda-forge", "nvidia", "defaults"],
+        ["pytorch", "conda-forge", "defaults"],
+        ["defaults", "conda-forge", "pytorch"],
+    ),
+    "agent.package_manager.pip_version": (
+        [_OLD_PIP, _MIDDLE_PIP, ">=23,<26 ; python_version >= '3.12'"],
+        [_OLD_PIP, _MIDDLE_PIP, ">=23,<24.3 ; python_version >= '3.12'"],
+        [_OLD_PIP, "<22.3 ; python_version >= '3.10'"],
+        "<20.2",
+    ),
+    "agent.package_manager.pip_legacy_resolver": ([">=20.3,<24.3"],),
+    "agent.venvs_dir": ("~/.clearml/venvs-builds",),
+    "agent.venvs_cache.path": ("~/.clearml/venvs-cache",),
+    "agent.pip_download_cache.enabled": (True,),
+    "agent.docker_apt_cache": ("~/.clearml/apt-cache",),
+    "agent.docker_internal_mounts.venv_build": ("~/.clearml/venvs-builds", "/root/.clearml/venvs-builds"),
+    "agent.translate_ssh": (True,),
+}
+
+_COMMANDS, _PRINTOUT = "agent.hide_docker_command_env_vars", "agent.sanitize_config_printout"
+HIDDEN_VARIABLES = f"{_COMMANDS}.extra_keys"
+HIDDEN_KEYS = f"{_PRINTOUT}.hide_secrets"
+# `conf` can add to these lists. They are the agent's own, and a cloud's key id.
+MASKING_LISTS: dict[str, list[str]] = {
+    HIDDEN_VARIABLES: [],
+    HIDDEN_KEYS: ["^sanitize_config_printout$", "secret", "pass", "token", "account_key", "contents", "^key$"],
+    f"{_PRINTOUT}.hide_secrets_recursive": ["^environment$"],
+    f"{_PRINTOUT}.docker_commands": ["^extra_docker_arguments$"],
+    f"{_PRINTOUT}.urls": ["^extra_index_url$"],
+}
+# `conf` cannot change these.
+MASKING_SWITCHES: dict[str, Any] = {
+    f"{_COMMANDS}.enabled": True,
+    f"{_COMMANDS}.parse_embedded_urls": True,
+    f"{_PRINTOUT}.dont_hide_secrets": ["^enable_git_ask_pass$"],
+}
+
+
+def is_stock(key: str, value: Any) -> bool:
+    return value in STOCK.get(key, ())
+
+
+def settle(tree: dict[str, Any], ours: Mapping[str, Any]) -> None:
+    """Put our keys right in `tree`, which is what the agent makes of them with `conf` after them."""
+    for key, value in ours.items():
+        *sections, name = key.split(".")
+        section = tree
+        for step in sections:
+            if not isinstance(section.get(step), dict):
+                section[step] = {}
+            section = section[step]
+        theirs = section.setdefault(name, value)
+        if key in MASKING_LISTS:
+            more = theirs if isinstance(theirs, list) else [theirs]
+            section[name] = list(dict.fromkeys([*value, *(one for one in more if one and isinstance(one, str))]))
+        elif key in MASKING_SWITCHES or is_stock(key, theirs):
+            section[name] = value
