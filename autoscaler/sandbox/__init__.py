@@ -1,7 +1,7 @@
 """An in-memory server that answers as the open-source ClearML server does, traps included."""
 
-from autoscaler.sandbox.api import Api
+from autoscaler.sandbox.api import Api, Backup
 from autoscaler.sandbox.errors import ApiError
 from autoscaler.sandbox.server import Sandbox
 
-__all__ = ["Api", "ApiError", "Sandbox"]
+__all__ = ["Api", "ApiError", "Backup", "Sandbox"]

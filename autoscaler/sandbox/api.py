@@ -3,21 +3,30 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 from autoscaler.sandbox import lifecycle
-from autoscaler.sandbox.documents import Json, clone, new_id
+from autoscaler.sandbox.documents import Json, Table, clone, new_id
 from autoscaler.sandbox.errors import ApiError, Code
 from autoscaler.sandbox.request import Request
 from autoscaler.sandbox.services import ENDPOINTS, PUBLIC_ENDPOINTS, auth, queues
 from autoscaler.sandbox.state import State
 
+Backup = tuple[Table, Table, Table]
+
 
 class Api:
     """One server's state and endpoints. Each call is atomic, and time comes only from `clock`."""
 
-    def __init__(self, clock: Callable[[], float] = time.time, new_id: Callable[[], str] = new_id) -> None:
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.time,
+        new_id: Callable[[], str] = new_id,
+        on_forced_stop: Callable[[str], None] = lambda task: None,
+    ) -> None:
         self.clock = clock
+        self._on_forced_stop = on_forced_stop
         self._state = State(clock, new_id)
         self._lock = threading.Lock()
         self._watchdog_due = clock() + lifecycle.WATCHDOG_INTERVAL_SECONDS
@@ -38,9 +47,19 @@ class Api:
                 request = replace(request, session=auth.authenticate(self._state, authorization))
             return self._run(handler, request)
 
+    def backup(self) -> Backup:
+        """What the real server keeps in MongoDB. Workers and console logs are elsewhere, and a restore leaves them."""
+        with self._lock:
+            return deepcopy((self._state.tasks, self._state.queues, self._state.projects))
+
+    def restore(self, backup: Backup) -> None:
+        with self._lock:
+            self._state.tasks, self._state.queues, self._state.projects = deepcopy(backup)
+
     def _run(self, handler: Callable[[State, Request], Json], request: Request) -> Json:
         if self.clock() >= self._watchdog_due:
-            lifecycle.stop_silent_tasks(self._state)
+            for task in lifecycle.stop_silent_tasks(self._state):
+                self._on_forced_stop(task["id"])
             self._watchdog_due = self.clock() + lifecycle.WATCHDOG_INTERVAL_SECONDS
         # Handlers answer with the stored documents themselves, which must not leave the lock.
         data: Json = clone(handler(self._state, request))

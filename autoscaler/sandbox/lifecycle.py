@@ -87,9 +87,10 @@ def leave_all_queues(state: State, task_id: str, but: Json | None = None) -> Non
             remove_from_queue(state, queue, task_id)
 
 
-def stop_silent_tasks(state: State) -> None:
+def stop_silent_tasks(state: State) -> list[Json]:
     """The server's watchdog. It leaves drafts and queued tasks alone, however old."""
     limit = timestamp(state.clock() - _WATCHDOG_SILENCE_SECONDS)
-    for task in state.tasks.having("status", "in_progress"):
-        if task["last_update"] < limit:
-            change_status(state, task, "stopped", reason=_WATCHDOG_MESSAGE, message=_WATCHDOG_MESSAGE)
+    silent = [task for task in state.tasks.having("status", "in_progress") if task["last_update"] < limit]
+    for task in silent:
+        change_status(state, task, "stopped", reason=_WATCHDOG_MESSAGE, message=_WATCHDOG_MESSAGE)
+    return silent

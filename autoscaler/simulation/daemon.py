@@ -5,7 +5,6 @@ from autoscaler.simulation.work import Task
 from autoscaler.simulation.world import World
 
 POLL_S = 5
-REPORT_EVERY_S = 30
 
 
 class Daemon:
@@ -14,21 +13,19 @@ class Daemon:
         self._name = name
         self._queue = world.server.call("queues.get_all", name=f"^{queue}$")["queues"][0]["id"]
         self.taken: list[Task] = []
-        self._report()
         self._poll()
 
     def _report(self, **doing: str) -> None:
         self._world.server.call("workers.status_report", worker=self._name, timestamp=0, queues=[self._queue], **doing)
-        if not doing:
-            self._world.timeline.after(REPORT_EVERY_S, self._report)
 
     def _poll(self) -> None:
         world = self._world
         entry = world.server.call("queues.get_next_task", queue=self._queue).get("entry")
         if not entry:
+            self._report()
             world.timeline.after(POLL_S, self._poll)
             return
         self.taken.append(world.tasks[entry["task"]])
-        world.server.call("tasks.started", task=entry["task"], force=True)
+        world.server.call("tasks.started", task=entry["task"], status_message="pulled by agent", force=True)
         self._report(task=entry["task"])
-        world.execute(self.taken[-1], Way(world.timeline, world.rng), self._poll)
+        world.execute(self.taken[-1], Way(world.timeline, world.rng), self._name, self._poll)

@@ -2,18 +2,19 @@
 
 import contextlib
 import copy
-import dataclasses
 import json
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from autoscaler.simulation.cloud import Box
 from autoscaler.simulation.server import Json, VmLink
 from autoscaler.simulation.timeline import Alarm, Turn, on_grid
-from autoscaler.simulation.ways import Killed, Life, Way
-from autoscaler.simulation.work import RETRY_S, Execution
+from autoscaler.simulation.ways import RETRY_S, Killed, Life, Way
+from autoscaler.simulation.work import Execution
 from autoscaler_node.api import ApiError
 from autoscaler_node.journal import Claim, Journal
 from autoscaler_node.mailbox import Mailbox
+from autoscaler_node.post_mortem import PostMortem, StillRuns
 from autoscaler_node.supervisor import STEP_S, Supervisor
 
 if TYPE_CHECKING:
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
 
 RESTART_S = 2
 FREE_GB = 80.0
+POWER_CUT_S = 40
+UPTIME_AT_START_S = 10
+
+
+class AgentFault(Enum):
+    DIES = "it exits before its first call, as with settings that it cannot load"
+    CANNOT_SET_UP = "it marks the task started, cannot make its environment, and marks it failed"
 
 
 class Node:
@@ -40,7 +48,13 @@ class Node:
         self.supervisor: Supervisor | None = None
         self.hung = False
         """Its supervisor does nothing any more."""
-        self._saved = self._journal = Journal()
+        self.agent_fault: AgentFault | None = None
+        self.cannot_kill = False
+        """Its tasks' containers outlive every attempt to remove them."""
+        self._boots = 1
+        self._clock_offset = 0 if world.skips else UPTIME_AT_START_S - world.timeline.now
+        self._post_mortems: dict[str, PostMortem] = {}
+        self._saved, self._journal = Journal(), Journal()
         self._alarm = Alarm(world.timeline, self._step, Turn.VM, rank)
         self._asleep = self._stepping = self._takes_work = False
         self._may_have_work = self._has_new_control = True
@@ -52,6 +66,10 @@ class Node:
     @property
     def admitted(self) -> bool:
         return self._journal.admitted
+
+    @property
+    def boot_id(self) -> str:
+        return f"boot-{self._boots}"
 
     @property
     def running(self) -> list[Execution]:
@@ -83,6 +101,19 @@ class Node:
         for execution in self.running:
             execution.alive = False
 
+    def cut_power(self, seconds: float = POWER_CUT_S) -> None:
+        """As after a host's fault: its cloud shows it running throughout, and starts it again with its disk."""
+        if self.powered:
+            self.lose_power()
+            self.supervisor = None
+            self._timeline.after(seconds, self._power_on)
+
+    def freeze(self) -> None:
+        """As by thrashing: nothing on it makes any progress, until it loses power."""
+        self.hung = True
+        for execution in self.running:
+            execution.frozen = True
+
     def notice_work(self) -> None:
         self._may_have_work = True
         if self._asleep and self._takes_work:
@@ -98,7 +129,19 @@ class Node:
             if self._asleep:
                 self._asleep = False
                 self.supervisor.skip_to(soonest)
-            self._alarm.set(soonest if at_once else max(soonest, self.supervisor.next_step_at))
+            self._alarm.set(soonest if at_once else max(soonest, self.supervisor.next_step_at - self._clock_offset))
+
+    def _power_on(self) -> None:
+        if self._world.nodes.get(self.box.instance.id) is self:
+            self.powered, self.hung, self.cannot_kill = True, False, False
+            self._boots += 1
+            self._clock_offset = UPTIME_AT_START_S - self._timeline.now
+            self.executions.clear()
+            if self.booted:
+                self._start_supervisor()
+
+    def _monotonic(self) -> float:
+        return self._timeline.now + self._clock_offset
 
     def _new_process(self) -> None:
         self.life = Life()
@@ -106,23 +149,25 @@ class Node:
         self._mailbox = Mailbox(self.link, self._fleet, self._identity)
 
     def _start_supervisor(self) -> None:
-        if not self.powered:
+        if not self.powered or self.supervisor:
             return
         if self.life.over:
             blocked = self.link.blocked
             self._new_process()
             self.link.blocked, self._journal = blocked, copy.deepcopy(self._saved)
+            self._post_mortems.clear()
         self.supervisor = Supervisor(
             api=self.link,
             mailbox=self._mailbox,
             runner=self,
             journal=self._journal,
             save=self._save,
-            clock=self._timeline.clock,
+            clock=self._timeline.clock if self._world.skips else self._monotonic,
             fleet=self._fleet,
             worker=self._identity["worker"],
             settings=self.settings,
             free_gb=lambda: {"/": 0 if self.disk_full else FREE_GB},
+            boot_id=self.boot_id,
         )
         self._alarm.set(self._timeline.now)
 
@@ -135,8 +180,11 @@ class Node:
             self.life.moment(counts=False)
             supervisor.step()
         except Killed:
-            self.supervisor = None
-            self._timeline.after(RESTART_S, self._start_supervisor)
+            if self.supervisor is supervisor:
+                self.supervisor = None
+                self._timeline.after(RESTART_S, self._start_supervisor)
+            else:
+                self._alarm.set(self._timeline.now + STEP_S)
             return
         finally:
             self._stepping = False
@@ -148,9 +196,8 @@ class Node:
             self._asleep = True
         else:
             ended = any(claim.run and not self.is_running(claim) for claim in journal.claims)
-            self._alarm.set(
-                self._timeline.now + STEP_S if ended else max(self._timeline.now + STEP_S, supervisor.next_step_at)
-            )
+            soonest = self._timeline.now + STEP_S
+            self._alarm.set(soonest if ended else max(soonest, supervisor.next_step_at - self._clock_offset))
 
     def _watch(self, endpoint: str, body: Json, data: Json) -> None:
         if endpoint == "queues.get_all":
@@ -166,7 +213,7 @@ class Node:
         if self.disk_full:
             raise OSError("No space left on device")
         if not self._world.skips:
-            self._saved = dataclasses.replace(journal, claims=[copy.copy(claim) for claim in journal.claims])
+            self._saved = copy.deepcopy(journal)
         self.life.moment()
 
     # What follows is the supervisor's `Runner`.
@@ -176,7 +223,15 @@ class Node:
         task = self._world.tasks[claim.task]
         claim.pid = 1
         task.share = len(claim.slots) / self.settings["slots"]
-        self.executions[claim.run] = self._world.execute(task, self.way, lambda: self.wake(at_once=True))
+        execution = self._world.execute(task, self.way, claim.worker, lambda: self.wake(at_once=True))
+        self.executions[claim.run] = execution
+        fault = self.agent_fault or self._world.agent_faults.get(self.pool)
+        if fault is AgentFault.DIES:
+            self._timeline.after(STEP_S, lambda: execution.die(1, "clearml_agent: ERROR: Cannot resolve variable"))
+        elif fault is AgentFault.CANNOT_SET_UP:
+            execution.unfit = "the agent cannot make a virtual environment"
+        elif task.freezes_vm_after_s is not None:
+            self._timeline.after(task.freezes_vm_after_s, lambda: self.freeze() if execution.alive else None)
 
     def is_running(self, claim: Claim) -> bool:
         return claim.run in self.executions and self.executions[claim.run].alive
@@ -197,6 +252,12 @@ class Node:
             if execution.alive and not self._journal.preempted:
                 self._world.on_killed(self, execution, "its supervisor")
             execution.alive = False
+            self._post_mortems[claim.run] = execution.post_mortem
+        if self.cannot_kill:
+            raise StillRuns(f"the container of task {claim.task} cannot be removed")
+
+    def post_mortem(self, claim: Claim) -> PostMortem:
+        return self._post_mortems.get(claim.run, PostMortem())
 
     def conclude(self, claim: Claim) -> dict[str, Any]:
         return {}

@@ -12,6 +12,8 @@ from autoscaler_node.api import ApiError
 
 Json = dict[str, Any]
 
+KEEP_STATUS = ("tasks.edit_configuration", "tasks.ping", "workers.status_report")
+
 
 def _writes(endpoint: str) -> bool:
     return not endpoint.endswith(".get_all")
@@ -21,15 +23,25 @@ class ModelServer:
     def __init__(self, timeline: Timeline, new_id: Callable[[], str]) -> None:
         self._timeline = timeline
         self.skew = 0.0
-        self._api = sandbox.Api(self.now, new_id)
+        self._api = sandbox.Api(self.now, new_id, lambda task: self.on_task_changed(task))
         self.listeners: list[Callable[[str, Json], None]] = []
         """They hear of each call that has been carried out."""
+        self.caller: object = None
+        """Whose call the listeners are hearing of: a link's, an agent's, or with None a person's."""
+        self.on_task_changed: Callable[[str], None] = lambda task: None
 
     def now(self) -> float:
         return self._timeline.now + self.skew
 
     def call(self, endpoint: str, **body: Any) -> Any:
-        return self.answer(endpoint, body, Refused)
+        return self.answer_to(None, endpoint, body, Refused)
+
+    def answer_to(self, caller: object, endpoint: str, body: Json, refusal: Callable[[str, int], Exception]) -> Json:
+        outer, self.caller = self.caller, caller
+        try:
+            return self.answer(endpoint, body, refusal)
+        finally:
+            self.caller = outer
 
     def answer(self, endpoint: str, body: Json, refusal: Callable[[str, int], Exception]) -> Json:
         try:
@@ -39,11 +51,24 @@ class ModelServer:
         if _writes(endpoint):
             for listener in self.listeners:
                 listener(endpoint, body)
+            if endpoint not in KEEP_STATUS and "task" in body:
+                self.on_task_changed(body["task"])
         return data
 
-    def task(self, task: str) -> Json:
-        fields = ["status", "status_reason", "status_message", "last_worker"]
-        return dict(self.call("tasks.get_all", id=[task], only_fields=fields)["tasks"][0])
+    def task(self, task: str, *more: str) -> Json:
+        """Empty if the server has no such task."""
+        fields = ["status", "status_reason", "status_message", "last_worker", *more]
+        rows = self.call("tasks.get_all", id=[task], only_fields=fields)["tasks"]
+        return dict(rows[0]) if rows else {}
+
+    def backup(self) -> sandbox.Backup:
+        return self._api.backup()
+
+    def restore(self, backup: sandbox.Backup) -> None:
+        known = self.call("tasks.get_all", only_fields=["id"])["tasks"]
+        self._api.restore(backup)
+        for task in known:
+            self.on_task_changed(task["id"])
 
 
 class ControllerLink:
@@ -53,7 +78,7 @@ class ControllerLink:
         self._life = life
 
     def call(self, endpoint: str, **body: Any) -> Any:
-        effect = partial(self._server.answer, endpoint, body, Refused)
+        effect = partial(self._server.answer_to, self, endpoint, body, Refused)
         return self._way.carry(self._life, effect, ClearMLError, writes=_writes(endpoint))
 
     def now(self) -> float:
@@ -71,7 +96,7 @@ class VmLink:
 
     def call(self, endpoint: str, **body: Any) -> Any:
         def effect() -> Json:
-            data = self._server.answer(endpoint, body, lambda message, subcode: ApiError(message, 400, subcode))
+            data = self._server.answer_to(self, endpoint, body, lambda text, subcode: ApiError(text, 400, subcode))
             self._watch(endpoint, body, data)
             return data
 

@@ -12,6 +12,7 @@ from autoscaler_node.api import ApiError
 
 T = TypeVar("T")
 
+RETRY_S = 5
 LONGEST_DELAY_S = 15
 """Under every deadline. No call takes effect later than this after its sender has given up on it."""
 
@@ -41,14 +42,29 @@ class Way:
     def __init__(self, timeline: Timeline, rng: random.Random) -> None:
         self._timeline = timeline
         self._rng = rng
-        self.cuts = 0
-        """Faults overlap, so each is counted."""
+        self._cuts = 0
         self.lossy = 0
+        """Faults overlap, so each is counted."""
         self.slow = 0
+        self._waiting: list[Callable[[], None]] = []
+
+    @property
+    def cuts(self) -> int:
+        return self._cuts
+
+    @cuts.setter
+    def cuts(self, number: int) -> None:
+        self._cuts = number
+        while self._waiting and not number:
+            self._timeline.after(RETRY_S, self._waiting.pop(0))
+
+    def when_open(self, retry: Callable[[], None]) -> None:
+        """For a caller that never gives up."""
+        self._waiting.append(retry)
 
     def carry(self, life: Life, effect: Callable[[], T], failure: Callable[[str], Exception], *, writes: bool) -> T:
         life.moment(counts=writes)
-        if self.cuts:
+        if self._cuts:
             raise failure("no route")
         mishap = self._rng.random() if self.lossy else 1
         if mishap < 0.1:

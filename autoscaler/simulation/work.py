@@ -1,4 +1,4 @@
-"""Users' tasks, and the modelled agent that runs one."""
+"""Users' tasks, and a run of one in a world where nobody interferes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,8 +9,8 @@ from autoscaler.simulation.server import ModelServer
 from autoscaler.simulation.timeline import Timeline
 from autoscaler.simulation.ways import Way
 from autoscaler_node.api import WRONG_STATUS
+from autoscaler_node.post_mortem import PostMortem
 
-RETRY_S = 5
 PING_EVERY_S = 3600
 """The agent pings every minute. This is often enough for the server's watchdog."""
 
@@ -25,6 +25,10 @@ class Task:
     completed: bool = False
     enqueued: int = 0
     executions: list["Execution"] = field(default_factory=list)
+    parent: "Task | None" = None
+    setup_s: float = 3
+    """The first part of its duration, in which the agent makes its environment."""
+    freezes_vm_after_s: float | None = None
 
     @property
     def running(self) -> list["Execution"]:
@@ -32,7 +36,7 @@ class Task:
 
 
 class Execution:
-    """`clearml-agent execute`. Cut off from the server, it goes on trying to report how the task ended."""
+    """One run of a task. `Agent` adds all that the real agent does about the task's status."""
 
     def __init__(
         self, task: Task, timeline: Timeline, server: ModelServer, way: Way, on_exit: Callable[[], None]
@@ -44,17 +48,17 @@ class Execution:
         self._on_exit = on_exit
         self.alive = True
         self.frozen = False
+        self.started_at = timeline.now
+        self.unfit = ""
+        """Why its VM cannot make the task's environment."""
+        self.post_mortem = PostMortem(exit_status=-9)
         task.executions.append(self)
         task.started_at = task.started_at or timeline.now
         timeline.after(task.job.duration_s, lambda: self.finish("completed"))
-        if task.job.duration_s > PING_EVERY_S:
-            timeline.after(PING_EVERY_S, self._ping)
+        self._keep_alive()
 
     def finish(self, status: str) -> None:
         if not self.alive or self.frozen:
-            return
-        if self._way.cuts:
-            self._timeline.after(RETRY_S, lambda: self.finish(status))
             return
         self.alive = False
         with suppress_refusal(WRONG_STATUS):
@@ -62,8 +66,20 @@ class Execution:
             self.task.completed |= status == "completed"
         self._on_exit()
 
+    def die(self, exit_status: int = -9, last_lines: str = "", out_of_memory: str = "") -> None:
+        """With no word to the server."""
+        self.alive = False
+        self.post_mortem = PostMortem(exit_status, last_lines, out_of_memory, self.unfit)
+        self._on_exit()
+
+    def notice_change(self) -> None:
+        """Somebody has written to the task."""
+
+    def _keep_alive(self) -> None:
+        if self.task.job.duration_s > PING_EVERY_S:
+            self._timeline.after(PING_EVERY_S, self._ping)
+
     def _ping(self) -> None:
         if self.alive:
-            if not self._way.cuts:
-                self._server.call("tasks.ping", task=self.task.id)
+            self._server.call("tasks.ping", task=self.task.id)
             self._timeline.after(PING_EVERY_S, self._ping)

@@ -10,9 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from autoscaler.config.models import Config
+from autoscaler.simulation.agent import Agent
 from autoscaler.simulation.cloud import Box, ModelCloud, modelled
 from autoscaler.simulation.host import Host
-from autoscaler.simulation.node import Node
+from autoscaler.simulation.node import AgentFault, Node
 from autoscaler.simulation.outcome import Job
 from autoscaler.simulation.server import Json, ModelServer
 from autoscaler.simulation.timeline import START, Timeline, Turn
@@ -35,7 +36,7 @@ class World:
         self.boxes: list[Box] = []
         """All that were ever launched."""
         self.nodes: dict[str, Node] = {}
-        """Those with power, by id."""
+        """Those that have not been ended or powered off, by id."""
         self.by_mailbox: dict[str, Node] = {}
         self.boot_items: dict[str, Json] = {}
         """What a VM writes in its mailbox at the end of its boot."""
@@ -44,26 +45,35 @@ class World:
         self.on_start: Callable[[Task], None] = lambda task: None
         self.on_heard: Callable[[Node, str], None] = lambda node, state: None
         self.on_killed: Callable[[Node, Execution, str], None] = lambda node, execution, by: None
+        self.on_obeyed: Callable[[Execution, Json], None] = lambda execution, status: None
+        """An agent is about to kill its task because of the status that it has read."""
+        self.agent_faults: dict[str, AgentFault] = {}
+        """By pool, for all of its VMs."""
         self._settings: dict[str, Json] = {}
         self._serving: dict[str, dict[Node, None]] = defaultdict(dict)
         for cloud in self.clouds.values():
             cloud.on_launch, cloud.on_end = self._launched, self._ended
         if skip:
             self.server.listeners.append(self._wake_whom_it_concerns)
+        else:
+            self.server.on_task_changed = self._tell_agents
 
     def new_id(self) -> str:
         """Ids decide ties. These sort as they were made, whatever was skipped in between."""
         return f"{next(self._numbers):032x}"
 
-    def submit(self, job: Job) -> Task:
-        task = Task(self.server.call("tasks.create", name="job", type="training")["id"], job)
+    def submit(self, job: Job, parent: Task | None = None) -> Task:
+        made = self.server.call("tasks.create", name="job", type="training", parent=parent and parent.id)
+        task = Task(made["id"], job, parent=parent)
         self.tasks[task.id] = task
         self.server.call("tasks.enqueue", task=task.id, queue_name=job.queue)
         return task
 
-    def execute(self, task: Task, way: Way, on_exit: Callable[[], None]) -> Execution:
+    def execute(self, task: Task, way: Way, worker: str, on_exit: Callable[[], None]) -> Execution:
         self.on_start(task)
-        return Execution(task, self.timeline, self.server, way, on_exit)
+        if self.skips:
+            return Execution(task, self.timeline, self.server, way, on_exit)
+        return Agent(self, task, way, worker, on_exit)
 
     def add_node(self, box: Box) -> None:
         node = self.nodes[box.instance.id] = Node(self, box, rank=len(self.boxes))
@@ -95,6 +105,10 @@ class World:
             self.by_mailbox.pop(node.mailbox_id or "", None)
             for queue in node.settings["queues"]:
                 del self._serving[queue["name"]][node]
+
+    def _tell_agents(self, task: str) -> None:
+        for execution in self.tasks[task].running if task in self.tasks else ():
+            execution.notice_change()
 
     def _wake_whom_it_concerns(self, endpoint: str, body: Json) -> None:
         if endpoint == "tasks.enqueue":

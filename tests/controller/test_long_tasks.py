@@ -17,8 +17,8 @@ def aborts_of(model, *, obeyed=True):
     def hear(endpoint, body):
         if endpoint == "tasks.stop":
             asked.append(model.timeline.now)
-            for execution in model.tasks[body["task"]].running if obeyed else ():
-                model.timeline.after(5, lambda execution=execution: execution.finish("stopped"))
+            for execution in model.tasks[body["task"]].running:
+                execution.frozen = not obeyed
 
     model.server.listeners.append(hear)
     return asked
@@ -179,6 +179,7 @@ def test_nothing_is_aborted_in_doubt(make_model, monkeypatch, doubt):
     elif doubt == "a silent VM":
         node.way.cuts = 1
     elif doubt == "another worker":
+        task.running[0].frozen = True
         model.server.call("workers.status_report", worker="on-prem", task=task.id, timestamp=1)
     else:
         # It runs out between the check of the task and the call that aborts it.

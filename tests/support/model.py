@@ -27,8 +27,8 @@ class Model(World):
     def elsewhere(self):
         return dataclasses.replace(self.config, state=self.folder / "another.db")
 
-    def enqueue(self, count=1, seconds=20, queue="train"):
-        return [self.submit(Job(0, seconds, queue)) for _ in range(count)]
+    def enqueue(self, count=1, seconds=20, queue="train", parent=None):
+        return [self.submit(Job(0, seconds, queue), parent) for _ in range(count)]
 
     def busy_vms(self, count, seconds=10_000):
         tasks = self.enqueue(count, seconds)

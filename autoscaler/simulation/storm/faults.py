@@ -273,8 +273,7 @@ def disk_fills(storm: "Storm") -> object:
 def agent_dies(storm: "Storm") -> object:
     if (node := storm.some_node()) and node.running:
         storm.referee.may_fail.add(node.running[0].task)
-        node.running[0].alive = False
-        node.wake(at_once=True)
+        node.running[0].die()
     return node
 
 
@@ -297,8 +296,6 @@ def user_stops_a_task(storm: "Storm") -> object:
     for task in storm.rng.sample(tasks, min(len(tasks), storm.rng.randint(1, 3))):
         storm.referee.may_fail.add(task)
         world.server.call("tasks.stop", task=task.id)
-        for execution in task.running:
-            storm.later(5, lambda one=execution: one.finish("stopped"))  # type: ignore[misc]
     return None
 
 

@@ -8,7 +8,7 @@ from autoscaler.config.models import Config, MachineEntry, Pool
 from autoscaler.controller.tags import POOL_TAG
 from autoscaler.simulation.cloud import Box
 from autoscaler.simulation.node import Node
-from autoscaler.simulation.server import Json
+from autoscaler.simulation.server import ControllerLink, Json, VmLink
 from autoscaler.simulation.work import Execution, Task
 from autoscaler.simulation.world import World
 
@@ -85,7 +85,7 @@ class Referee:
     def _may_end_so(self, task: Task, seen: Json) -> bool:
         if task in self.may_fail or (self.forced_until > 0 and "--force" in seen["status_reason"]):
             return True
-        if task in self.disk_victims and "the agent says" in seen["status_reason"]:
+        if task in self.disk_victims and "worker execution exit code" in seen["status_reason"]:
             # The agent's word stands if the VM was lost before its supervisor could hand the task back.
             last = json.loads(self._heard[self.disk_victims[task]][1])
             return bool(last["phase"] != "drained" or last["preempted"])
@@ -125,7 +125,13 @@ class Referee:
         task = self._world.tasks.get(body.get("task", ""))
         if task and endpoint == "tasks.enqueue":
             task.enqueued += 1
-        if task and task.running and endpoint in ("tasks.stopped", "tasks.failed", "tasks.dequeue", "tasks.enqueue"):
+        ours = isinstance(self._world.server.caller, ControllerLink | VmLink)
+        if (
+            ours
+            and task
+            and task.running
+            and endpoint in ("tasks.stopped", "tasks.failed", "tasks.dequeue", "tasks.enqueue")
+        ):
             raise Broken(2 if endpoint == "tasks.enqueue" else 1, f"{endpoint} was called on {task.id}, which runs")
 
     def _launched(self, box: Box) -> None:

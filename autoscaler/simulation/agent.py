@@ -1,0 +1,152 @@
+"""`clearml-agent execute --full-monitoring` as ClearML sees it, after `commands/worker.py` of clearml-agent 3.0."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from autoscaler.clearml.session import Refused
+from autoscaler.simulation.server import Json
+from autoscaler.simulation.timeline import Alarm, Turn, on_grid
+from autoscaler.simulation.ways import Way
+from autoscaler.simulation.work import Execution, Task
+
+if TYPE_CHECKING:
+    from autoscaler.simulation.world import World
+
+# Seconds from the start of the process.
+LOGGED_IN_S = 1
+CHILD_LOGGED_IN_S = 3
+FIRST_REPORT_S = 4
+# From the end of the task's setup to its `Task.init`.
+IMPORTS_S = 2
+
+POLL_S = 5
+REPORT_EVERY_S = 30
+RESETS_TOLERATED = 4
+UNEXPECTED_STATUSES = ("closed", "stopped", "failed", "published", "queued")
+END_REASONS = {
+    "completed": "worker execution done",
+    "failed": "worker execution exit code 1",
+    "stopped": "task was stopped by tasks.stop",
+}
+
+
+class Agent(Execution):
+    """It never asks whose run the task's status is about. Cut off from the server, it waits, and its script runs on."""
+
+    def __init__(self, world: "World", task: Task, way: Way, worker: str, on_exit: Callable[[], None]) -> None:
+        self._world, self.worker = world, worker
+        super().__init__(task, world.timeline, world.server, way, on_exit)
+        self.began = False
+        """Whether the task's own code has."""
+        self._signature = f"Changed by clearml_agent {worker}"
+        self._polls_from = self.started_at + LOGGED_IN_S
+        self._poll = Alarm(self._timeline, lambda: self._when_able(self._obey), Turn.WORLD)
+        self._watches = False
+        self._resets_seen = 0
+        self._steps: list[tuple[float, Callable[[], object]]] = [
+            (LOGGED_IN_S, self._launch),
+            (CHILD_LOGGED_IN_S - LOGGED_IN_S, self._start_child),
+            (task.setup_s, self._start_script),
+            (IMPORTS_S, partial(self._call, "tasks.started")),
+        ]
+        self._next_step()
+        self._timeline.after(FIRST_REPORT_S, self._report)
+
+    def finish(self, status: str) -> None:
+        if self._way.cuts:
+            # It is stuck in its look at the status, and acts on that first.
+            self._when_able(self._obey)
+        self._when_able(partial(self._conclude, status))
+
+    def notice_change(self) -> None:
+        """It looks every five seconds. Only the looks that can find something are played."""
+        if self._watches:
+            since = self._timeline.now - self._polls_from
+            self._poll.set(self._polls_from + on_grid(since + 0.1, POLL_S))
+
+    def _keep_alive(self) -> None:
+        """Its reports do."""
+
+    def _next_step(self) -> None:
+        def take(step: Callable[[], object]) -> None:
+            step()
+            self._next_step()
+
+        if self._steps:
+            seconds, step = self._steps.pop(0)
+            self._timeline.after(seconds, lambda: self._when_able(partial(take, step)))
+
+    def _launch(self) -> None:
+        seen = self._server.task(self.task.id, "runtime")
+        if not seen:
+            self.die(1, f"clearml_agent: ERROR: Could not find task id={self.task.id}")
+            return
+        self._take_from_queue()
+        self._call("tasks.edit", force=True, runtime=seen.get("runtime", {}) | {"_exec_agent_hostname": "vm"})
+        self._call("tasks.started", status_message="launch by agent", force=True)
+        self._watches, self._polls_from = True, self._timeline.now
+
+    def _start_child(self) -> None:
+        self._take_from_queue()
+        self._mark_started("worker started execution")
+
+    def _start_script(self) -> None:
+        if self.unfit:
+            self._conclude("failed")
+            return
+        self._mark_started("worker starting task execution")
+        self.began = True
+
+    def _take_from_queue(self) -> None:
+        if self._call("tasks.dequeue", new_status="in_progress").get("updated"):
+            self._call("tasks.started", status_reason="starting execution soon", force=True)
+
+    def _mark_started(self, reason: str) -> None:
+        self._call("tasks.started", status_reason=reason, status_message=self._signature, force=True)
+
+    def _report(self) -> None:
+        """A report does to the task all that the agent's ping does, and comes twice as often."""
+
+        def report() -> None:
+            self._call("workers.status_report", worker=self.worker, timestamp=0)
+            self._timeline.after(REPORT_EVERY_S, self._report)
+
+        self._when_able(report)
+
+    def _obey(self) -> None:
+        seen = self._server.task(self.task.id)
+        status = seen.get("status")
+        self._resets_seen = self._resets_seen + 1 if status == "created" else 0
+        if status == "in_progress" and "stopping" in seen["status_message"]:
+            self._world.on_obeyed(self, seen)
+            self._conclude("stopped")
+        elif not seen or status in UNEXPECTED_STATUSES or self._resets_seen > RESETS_TOLERATED:
+            self._world.on_obeyed(self, seen)
+            self._leave()
+        elif self._resets_seen:
+            self.notice_change()
+
+    def _conclude(self, status: str) -> None:
+        self.alive = False
+        accepted = self._call(f"tasks.{status}", status_reason=END_REASONS[status], status_message=self._signature)
+        self.task.completed |= bool(accepted) and status == "completed"
+        self._leave()
+
+    def _leave(self) -> None:
+        self._server.answer_to(self, "workers.unregister", {"worker": self.worker}, Refused)
+        self.die(0, f"DONE: Running task '{self.task.id}'")
+
+    def _when_able(self, action: Callable[[], None]) -> None:
+        if not self.alive or self.frozen:
+            return
+        if self._way.cuts:
+            self._way.when_open(partial(self._when_able, action))
+        else:
+            action()
+
+    def _call(self, endpoint: str, **body: Any) -> Json:
+        with contextlib.suppress(Refused):
+            return self._server.answer_to(self, endpoint, body | {"task": self.task.id}, Refused)
+        return {}
