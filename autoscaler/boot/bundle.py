@@ -9,11 +9,13 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
+from typing import Any
 from urllib.parse import urljoin
 
 from distlib.index import DEFAULT_INDEX
 
 from autoscaler.config.models import SILENCE_LIMITS, MachineEntry, Pool
+from autoscaler.provider import Provider
 
 NODE = resources.files("autoscaler_node")
 USERS_FILES = ("init_script.sh", "constraints.txt", "environment.yaml", "known_hosts")
@@ -37,7 +39,7 @@ class ProbeOnly:
 
 
 def build_bundle(
-    pool: Pool, machine: MachineEntry, spot_notice_script: str | None, probe_only: ProbeOnly | None = None
+    pool: Pool, machine: MachineEntry, provider: Provider[Any, Any], probe_only: ProbeOnly | None = None
 ) -> Bundle:
     agent, keepalive = pool.agent_for(machine), pool.network.keepalive
     timing = {
@@ -81,8 +83,10 @@ def build_bundle(
     }
     files = {"settings.json": json.dumps(settings, indent=2).encode() + b"\n"}
     files["clearml.conf"] = agent.conf.encode()
-    if machine.spot and spot_notice_script:
-        files["spot_notice.sh"] = spot_notice_script.encode()
+    if machine.spot and (notice := provider.spot_notice_script()):
+        files["spot_notice.sh"] = notice.encode()
+    if deallocate := provider.deallocate_script(machine.spec):
+        files["deallocate.sh"] = deallocate.encode()
     known_hosts = agent.git.known_hosts if agent.git else None
     texts = agent.init_script, agent.constraints, agent.conda.environment_file, known_hosts
     files |= {name: text.encode() for name, text in zip(USERS_FILES, texts, strict=True) if text}

@@ -42,7 +42,7 @@ class Boot:
         clearml = config.clearml or Connection(api_server="${CLEARML_API_HOST}")
         agent = pool.agent_for(machine)
         provider = config.provider(machine.cloud)
-        self.bundle = build_bundle(pool, machine, provider.spot_notice_script(), probe_only)
+        self.bundle = build_bundle(pool, machine, provider, probe_only)
         self._format = cloud.provider_class.user_data_format
         self._limit = cloud.provider_class.user_data_limit
         access = access_settings(agent)

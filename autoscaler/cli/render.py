@@ -23,7 +23,7 @@ def render_boot(path: Path, pool: str, cloud: str | None, out: Path) -> None:
     files |= {f"bundle/{name}": content for name, content in boot.bundle.files.items()}
     try:
         # An earlier rendering may have had these, and this one may not.
-        for optional in (*USERS_FILES, "spot_notice.sh"):
+        for optional in (*USERS_FILES, "spot_notice.sh", "deallocate.sh"):
             (out / "bundle" / optional).unlink(missing_ok=True)
         for name, content in files.items():
             (out / name).parent.mkdir(parents=True, exist_ok=True)

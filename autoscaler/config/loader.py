@@ -24,8 +24,13 @@ from autoscaler.config.validation import peek, validate
 _LOOPBACK = re.compile(r"(.+\.)?localhost|127(\.\d+){3}|0\.0\.0\.0|::1?")
 
 
-def load_config(path: Path, *, offline: bool = False, environ: Mapping[str, str] = os.environ) -> Config:
-    """Raises ConfigError. `offline` needs no credentials and allows unset variables. Neither way uses the network."""
+def load_config(
+    path: Path, *, offline: bool = False, strict: bool = True, environ: Mapping[str, str] = os.environ
+) -> Config:
+    """Raises ConfigError. `offline` needs no credentials and allows unset variables. Neither way uses the network.
+
+    A command that launches no VM need not be `strict`: what would only harm new VMs is then a warning.
+    """
     report = Report(str(path))
     data = None
     try:
@@ -48,6 +53,7 @@ def load_config(path: Path, *, offline: bool = False, environ: Mapping[str, str]
     listen = _listen(top, report) if top else None
     _check_prices(top.budget if top else None, pools, report)
     _report_unset_variables(offline, report)
+    (report.mistakes if strict else report.warnings).extend(report.refusals)
     if report.mistakes or top is None:
         raise ConfigError(report.in_order(report.mistakes))
 

@@ -56,6 +56,8 @@ class Report:
         self.expansions: dict[str, str] = {}
         """Each value taken from a variable, with the `${NAME}` to print in its place."""
         self.mistakes: list[Mistake] = []
+        self.refusals: list[Mistake] = []
+        """Mistakes that bar launching VMs, but not seeing those that run or taking them down."""
         self.warnings: list[Mistake] = []
         self._faulty: set[Key] = set()
         self._masks: dict[Key, str] = {}
@@ -69,6 +71,9 @@ class Report:
         if key in self.suspects and _CLOSE not in message:
             self._masks[key] = self.suspects[key]
         self.add(key, message)
+
+    def refuse(self, key: Key, message: str, line: int | None = None) -> None:
+        self.refusals.append(self.locate(key, message, line))
 
     def warn(self, key: Key, message: str, line: int | None = None) -> None:
         self.warnings.append(self.locate(key, message, line))
