@@ -1,6 +1,7 @@
 """Reading and creating queues."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -16,6 +17,8 @@ WORKER_ALIVE_S = 120
 @dataclass(frozen=True)
 class QueueHead:
     id: str
+    name: str
+    """As the server has it now."""
     tasks: list[str]
     """The first in line, up to the cap of the read."""
     added: list[str]
@@ -27,25 +30,45 @@ class QueueHead:
         return [task for task, age in zip(self.tasks, ages, strict=True) if abs(age) >= seconds]
 
 
-def read_queues(server: Server, names: Collection[str], cap: int) -> dict[str, QueueHead]:
-    """Those of the named queues that exist. Uncapped, one long queue takes seconds to read."""
+def is_queue_id(name: str) -> bool:
+    return re.fullmatch("[0-9a-f]{32}", name) is not None
+
+
+def read_queues(
+    server: Server, names: Collection[str], cap: int, known_ids: Mapping[str, str] | None = None
+) -> dict[str, QueueHead]:
+    """The queues that these names of the config stand for, by those names. One that does not exist is left out.
+
+    `known_ids` holds the queue that each last stood for, which is followed through a rename. Once another queue has
+    the name, the renamed one is followed only until it is empty. Uncapped, one long queue takes seconds to read.
+    """
+    found = {queue.name: queue for queue in _read(server, cap, name=exactly(*names))}
+    ids = {name: name if is_queue_id(name) else (known_ids or {}).get(name) for name in names}
+    # A queue that the config names outright is not also served under an earlier name.
+    named = {queue.id for queue in found.values()}
+    sought = {queue_id: name for name, queue_id in ids.items() if queue_id and queue_id not in named}
+    for queue in _read(server, cap, id=list(sought)) if sought else ():
+        name = sought[queue.id]
+        if name not in found or queue.tasks or name == queue.id:
+            found[name] = queue
+    return found
+
+
+def _read(server: Server, cap: int, **query: object) -> list[QueueHead]:
+    # To the server, 0 means no cap.
     rows = get_all(
-        server,
-        "queues",
-        name=exactly(*names),
-        only_fields=["id", "name", "tags", "entries"],
-        # To the server, 0 means no cap.
-        max_task_entries=max(cap, 1),
+        server, "queues", only_fields=["id", "name", "tags", "entries"], max_task_entries=max(cap, 1), **query
     )
-    return {
-        row["name"]: QueueHead(
+    return [
+        QueueHead(
             id=row["id"],
+            name=row["name"],
             tasks=[entry["task"] for entry in row.get("entries", [])],
             added=[entry["added"] for entry in row.get("entries", [])],
             switched_off=QUEUE_OFF_TAG in row.get("tags", []),
         )
         for row in rows
-    }
+    ]
 
 
 def queues_served_by_others(server: Server, own_prefix: str) -> set[str]:

@@ -182,7 +182,7 @@ class Controller:
         everything = in_doubt and started - self._read_all_at >= READ_EVERYTHING_S
         try:
             # Mailboxes last, as the board gives each change only once.
-            queues = read_queues(self.server, self._layout.queue_names, self._layout.queue_cap)
+            queues = read_queues(self.server, self._layout.queue_names, self._layout.queue_cap, fleet.queue_ids)
             mail, record = self.board.read(everything=everything)
         except ClearMLError:
             fleet.read_at = None
@@ -193,6 +193,8 @@ class Controller:
                 fleet.excuse(now - self._last_read_at)
                 self.first_in_line = {}
             self.queues, self._last_read_at = queues, now
+            fleet.queue_ids = fleet.queue_ids | {name: queue.id for name, queue in queues.items()}
+            fleet.renamed = {name: queue.name for name, queue in queues.items() if queue.name != name}
             firsts = (queue.tasks[0] for queue in queues.values() if queue.tasks and not queue.switched_off)
             self.first_in_line = {task: self.first_in_line.get(task, now) for task in firsts}
             self._read_all_at = started if everything else self._read_all_at

@@ -86,6 +86,10 @@ class Fleet:
         """When a task may last have been left in no queue."""
         self.queues_served: set[str] = set()
         """By the VMs that there have been, whatever the config says now."""
+        self.queue_ids: dict[str, str] = {}
+        """By its name in the config, the queue that was last found for it. It is replaced, and never changed."""
+        self.renamed: dict[str, str] = {}
+        """The present name of each queue that the config calls something else."""
         self.over_budget: set[tuple[str, str]] = set()
         """The machines, by pool and key, whose budget for the day or the month is spent."""
         self.scheduled_max: dict[str, int] = {}
@@ -218,6 +222,10 @@ class Fleet:
             vms = sum(vm.pool == offer.pool and not self.is_out_of_reach(vm.cloud) for vm in self.living())
             orders = (one for one in self.intents.values() if one.offer.pool == offer.pool and not one.abandoned)
             return vms + sum(one.count - len(one.found) for one in orders) > most
+
+    def renamed_for(self, vm: Vm) -> dict[str, str]:
+        served = (vm.report and vm.report.queues) or {}
+        return {name: present for name, present in self.renamed.items() if name in served}
 
     def is_held(self, cloud: str) -> bool:
         """By a probe, which needs it to itself."""

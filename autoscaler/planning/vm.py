@@ -73,6 +73,8 @@ class Vm:
     report: State | None = None
     reported_at: float = 0.0
     """On the server's clock. The ages in the report count back from it."""
+    report_in_doubt: bool = False
+    """The report was already old when it was read, so it may be from a backup of the server."""
     delivered: Control | None = None
     """What the mailbox holds."""
     drain: DrainOrder | None = None
@@ -132,6 +134,11 @@ class Vm:
     @property
     def used_slots(self) -> int:
         return sum(task.slots for task in self.report.tasks) if self.report else 0
+
+    @property
+    def known_idle(self) -> bool:
+        """A VM reports a task before it starts it, so one last heard idle runs nothing, unless its word was lost."""
+        return bool(self.report and not self.report.tasks and self.mailbox and not self.report_in_doubt)
 
     @property
     def closing(self) -> bool:
