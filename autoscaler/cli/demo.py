@@ -26,6 +26,7 @@ from autoscaler.controller.post import Post
 from autoscaler.controller.service import Service
 from autoscaler.sandbox import Sandbox
 from autoscaler.store.store import Store
+from autoscaler.web.action_token import ActionToken
 from autoscaler.web.server import CannotListen, WebServer
 
 QUEUE = "demo"
@@ -69,11 +70,11 @@ def run_demo(*, keep_open: bool, port: int, as_json: bool) -> None:
         _isolate(folder)
         (folder / "config.yaml").write_text(CONFIG % sandbox.url)
         config = load_config(folder / "config.yaml")
-        post = Post(config)
+        post, token = Post(config), ActionToken.of(config)
         with (
-            _dashboard(post, port) as dashboard,
+            _dashboard(post, port, token) as dashboard,
             _running(post, dashboard) as controller,
-            DemoView(sandbox, controller, dashboard.url, stderr=as_json) as view,
+            DemoView(sandbox, controller, dashboard.url, token.file, stderr=as_json) as view,
         ):
             tasks = _play(sandbox, controller, view, stop, keep_open=keep_open)
             result = {
@@ -99,9 +100,9 @@ def _isolate(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _dashboard(post: Post, port: int) -> Iterator[WebServer]:
+def _dashboard(post: Post, port: int, token: ActionToken) -> Iterator[WebServer]:
     try:
-        server = WebServer(post, Listen("127.0.0.1", port))
+        server = WebServer(post, Listen("127.0.0.1", port), token)
     except CannotListen as error:
         raise Failure(BAD_INPUT, f"{error}; choose another --port, or leave it out") from None
     try:

@@ -1,5 +1,6 @@
 """What the demo shows: tables that update in place on a terminal, and a line for each change elsewhere."""
 
+from pathlib import Path
 from typing import Any, Self
 
 from rich.console import Group
@@ -17,10 +18,13 @@ EVENTS_SHOWN = 5
 
 
 class DemoView:
-    def __init__(self, sandbox: Sandbox, controller: Controller, dashboard: str, *, stderr: bool) -> None:
+    def __init__(
+        self, sandbox: Sandbox, controller: Controller, dashboard: str, token_file: Path, *, stderr: bool
+    ) -> None:
         self._sandbox = sandbox
         self._fleet = controller.fleet
         self._dashboard = dashboard
+        self._token_file = token_file
         self._console = console(stderr=stderr)
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
         self._told: dict[str, str] = {}
@@ -31,6 +35,7 @@ class DemoView:
     def __enter__(self) -> Self:
         self._console.print(INTRODUCTION)
         self._console.print(f"Dashboard: {self._dashboard}", soft_wrap=True)
+        self._console.print(f"Its buttons ask for the token in {self._token_file}", soft_wrap=True)
         if self._live:
             self._live.start()
         return self

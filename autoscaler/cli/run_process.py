@@ -64,14 +64,22 @@ def serve(path: Path, hangups: ReloadSignal) -> None:
 def _serve_web(post: Post) -> None:
     if not post.config.listen:
         return
+    from autoscaler.web.action_token import ActionToken
     from autoscaler.web.server import CannotListen, WebServer
 
+    token = None
     try:
-        server = WebServer(post, post.config.listen)
+        token = None if post.config.listen.token else ActionToken.of(post.config)
+    except (OSError, RuntimeError) as error:
+        # The VMs need their controller more than the dashboard needs its buttons.
+        problem = f"the dashboard takes no action, as its token cannot be kept ({error})"
+        log.warning("config", message=f"{problem}: let this user write there, or set `listen_token`")
+    try:
+        server = WebServer(post, post.config.listen, token)
     except CannotListen as error:
         raise Failure(BAD_INPUT, str(error)) from None
     server.start()
-    log.info("listening", url=server.url)
+    log.info("listening", url=server.url, **({"token_file": str(token.file)} if token else {}))
 
 
 class _Alerts:

@@ -15,6 +15,7 @@ from autoscaler.provider import Settings
 
 Topic = Literal["probe", "boot", "capacity", "budget", "brake", "tasks", "trouble"]
 SHORTEST_TOKEN = 16
+TOKEN_PATTERN = rf"[!-~]{{{SHORTEST_TOKEN},}}"
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _address(text: str) -> str:
 
 
 def _token(token: SecretStr) -> SecretStr:
-    if not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},}}", token.get_secret_value()):
+    if not re.fullmatch(TOKEN_PATTERN, token.get_secret_value()):
         raise ValueError(f"must be {SHORTEST_TOKEN} or more ASCII characters with no space: try `openssl rand -hex 16`")
     return token
 

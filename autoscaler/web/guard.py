@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from autoscaler.config.service import Listen
+from autoscaler.web.action_token import ActionToken
 
 ACTION_HEADER = "X-Autoscaler-Action"
 """A page of another site can send it only after a CORS preflight, which is never granted."""
@@ -30,9 +31,11 @@ _HEADERS = {
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
+    def __init__(self, app: ASGIApp, token: str | None, action_token: ActionToken | None) -> None:
+        """`token` is `listen_token`, which reading needs too. With neither, no action is taken."""
         self._app = app
         self._token = token
+        self._action_token = action_token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -48,7 +51,7 @@ class Guard:
             # A stranger's name that has been pointed at 127.0.0.1 would be same-origin to the browser.
             if not _names_loopback(headers.get("host", "")):
                 return refusal(403, "without `listen_token`, only localhost and loopback addresses are answered")
-        elif scope["path"] != "/healthz" and not hmac.compare_digest(_offered_token(headers), self._token.encode()):
+        elif scope["path"] != "/healthz" and not _offers(headers, self._token):
             response = refusal(401, "give `listen_token` as a bearer token, or as the password of any user name")
             response.headers["WWW-Authenticate"] = 'Basic realm="cloud-autoscaler"'
             return response
@@ -57,7 +60,19 @@ class Guard:
                 return refusal(403, "an action cannot be asked for from another site")
             if ACTION_HEADER not in headers:
                 return refusal(403, f"an action needs the header {ACTION_HEADER}")
+            if not self._token:
+                return self._refusal_of_action(headers)
         return None
+
+    def _refusal_of_action(self, headers: Headers) -> Response | None:
+        if not (token := self._action_token):
+            return refusal(403, "`run` could not keep a token for actions: its log says why")
+        if _offers(headers, token.value):
+            return None
+        response = refusal(401, f"an action needs the token in `{token.file}`")
+        # For Basic, the browser would ask by itself, and not say where the token is.
+        response.headers["WWW-Authenticate"] = 'Bearer realm="cloud-autoscaler"'
+        return response
 
 
 def refusal(status: int, message: str) -> Response:
@@ -70,6 +85,10 @@ def _names_loopback(host: str) -> bool:
         return Listen(urlsplit(f"//{host}").hostname or "", 0).is_loopback
     except ValueError:
         return False
+
+
+def _offers(headers: Headers, token: str) -> bool:
+    return hmac.compare_digest(_offered_token(headers), token.encode())
 
 
 def _offered_token(headers: Headers) -> bytes:

@@ -9,6 +9,7 @@ from autoscaler.config.service import Listen
 from autoscaler.controller.post import Post
 from autoscaler.simulation.outcome import Job
 from autoscaler.simulation.world import World
+from autoscaler.web.action_token import ActionToken
 from autoscaler.web.guard import ACTION_HEADER
 from autoscaler.web.server import WebServer
 from tests.support.commands import wait_for
@@ -33,7 +34,9 @@ class Served(contextlib.ExitStack):
         world.host.start(world.config)
         self.controller, self.post = world.host.process.controller, Post(world.config)
         self.post.seat(self.controller)
-        self.server = WebServer(self.post, Listen("127.0.0.1", 0, token))
+        made = None if token else ActionToken.of(world.config)
+        self.token = token or made.value
+        self.server = WebServer(self.post, Listen("127.0.0.1", 0, token), made)
         # So that its thread ends at once: `run` steps it, on the fleet's clock.
         self.server.watch.stop(0)
         self.server.start()
@@ -70,7 +73,8 @@ class Served(contextlib.ExitStack):
         return self.overview()["fleet"]
 
     def act(self, name, headers=None, **params):
-        return self.http.post(f"/api/actions/{name}", params=params, headers={ACTION_HEADER: "1", **(headers or {})})
+        headers = {ACTION_HEADER: "1", "Authorization": f"Bearer {self.token}", **(headers or {})}
+        return self.http.post(f"/api/actions/{name}", params=params, headers=headers)
 
 
 def thousand_vms(folder):

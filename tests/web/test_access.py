@@ -10,6 +10,7 @@ import pytest
 
 from autoscaler.config.service import Listen
 from autoscaler.controller.post import Post
+from autoscaler.web.actions import ACTIONS
 from autoscaler.web.guard import ACTION_HEADER
 from autoscaler.web.server import CannotListen, WebServer
 from tests.support.configs import make_config
@@ -95,6 +96,13 @@ def test_a_link_a_form_and_a_preflight_do_nothing(tokenless):
     preflight = http.options(path, headers=asking | {"Access-Control-Request-Method": "POST"})
     assert preflight.status_code == 403
     assert not [name for name in preflight.headers if name.startswith("access-control")]
+    assert not is_paused(tokenless)
+
+
+@pytest.mark.parametrize("offered", [b"", b"Bearer", b"Bearer \xe9", b"Basic Og==", f"Bearer {TOKEN}"], ids=str)
+def test_every_action_needs_a_token_on_loopback_too(tokenless, offered):
+    for name in ACTIONS:
+        assert tokenless.act(name, {"Authorization": offered}, pool="gpu", vm="i-1").status_code == 401
     assert not is_paused(tokenless)
 
 

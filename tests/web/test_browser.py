@@ -51,6 +51,29 @@ def demo(tmp_path):
     assert not processes_with("DEMO_MARK", mark)
 
 
+def enter_token(page, token):
+    field = page.get_by_label("Token", exact=True)
+    expect(field).to_be_focused()
+    page.complaints[:] = [one for one in page.complaints if "401" not in one]
+    field.fill(token)
+    field.press("Enter")
+
+
+def test_the_token_is_asked_for_until_it_is_right_and_outlasts_a_reload(browser, tmp_path):
+    with Served(tmp_path) as served, visiting(browser, served.url) as page:
+        page.get_by_role("button", name="Pause gpu").click()
+        enter_token(page, "a-guess")
+        expect(page.get_by_role("dialog", name="That is not the token")).to_be_visible()
+        enter_token(page, f" {served.token} ")
+        expect(page.locator("#outcome")).to_contain_text("launches no VMs")
+        served.post.reload_error = "a\x1b[2Jb\u202ec"
+        served.run(4)
+        page.reload()
+        expect(page.locator("#notices")).to_contain_text("a\\u001b[2Jb\\u202ec")
+        page.get_by_role("button", name="Resume gpu").click()
+        expect(page.locator("#outcome")).to_contain_text("no longer paused")
+
+
 def test_a_vm_of_the_demo_is_drained_with_a_click_and_its_task_completes(browser, demo, tmp_path):
     address, clearml = demo
     script = {"binary": "python", "entry_point": "wait.py", "working_dir": "."}
@@ -77,6 +100,10 @@ def test_a_vm_of_the_demo_is_drained_with_a_click_and_its_task_completes(browser
 
         row.get_by_role("button", name="Drain").click()
         page.get_by_role("dialog", name=f"Drain {vm}?").get_by_role("button", name="Drain").click()
+        [token_file] = tmp_path.glob("autoscaler-demo-*/demo.db.token")
+        assert str(token_file) in (tmp_path / "output").read_text()
+        expect(page.get_by_role("dialog", name="Enter the token")).to_contain_text(str(token_file))
+        enter_token(page, token_file.read_text())
         expect(page.locator("#outcome")).to_contain_text("will go when its tasks end")
         expect(row).to_contain_text("leaving: user-drain")
         (tmp_path / "finish").touch()

@@ -1,4 +1,4 @@
-import { act, Refused } from "./api.js";
+import { act, NeedsToken, Refused } from "./api.js";
 import { h } from "./dom.js";
 import { set, state } from "./state.js";
 import { button, prose } from "./widgets.js";
@@ -35,17 +35,32 @@ export function poolButtons({ name, paused, states }) {
   ];
 }
 
-export function questionView({ title, text, verb, proceed }) {
+export function questionView({ title, text, verb, field, proceed }) {
   const close = () => set({ question: null });
-  return [
+  const onsubmit = (event) => {
+    event.preventDefault();
+    const answer = event.target.querySelector("input")?.value.trim();
+    close();
+    proceed(answer);
+  };
+  return h(
+    "form",
+    { onsubmit },
     h("h2", { id: "confirm-title" }, title),
     h("p", prose(text)),
-    h(
-      "div.tools",
-      button("Cancel", close),
-      button(verb, () => (close(), proceed()), { class: "primary" }),
-    ),
-  ];
+    field && h("p", h("input", field)),
+    h("div.tools", button("Cancel", close, { type: "button" }), button(verb, null, { class: "primary" })),
+  );
+}
+
+function tokenQuestion(refusal, retry) {
+  return {
+    title: state.token ? "That is not the token" : "Enter the token",
+    text: `The controller says that ${refusal}. Paste it here, and this tab keeps it.`,
+    field: { type: "password", "aria-label": "Token", required: true, pattern: "\\s*[!-~]+\\s*" },
+    verb: "Continue",
+    proceed: (token) => (set({ token }), retry()),
+  };
 }
 
 export function outcomeView({ tone, text }) {
@@ -60,10 +75,13 @@ export function outcomeView({ tone, text }) {
 async function perform(name, query) {
   set({ outcome: { tone: "info", text: "Asking…" } });
   try {
-    const outcome = { tone: "good", text: (await act(name, query)).message };
+    const outcome = { tone: "good", text: (await act(name, query, state.token)).message };
     set({ outcome });
     setTimeout(() => state.outcome === outcome && set({ outcome: null }), OUTCOME_MS);
   } catch (error) {
+    if (error instanceof NeedsToken) {
+      return set({ question: tokenQuestion(error.message, () => perform(name, query)), outcome: null, token: "" });
+    }
     const text =
       error instanceof Refused ? `That failed: ${error.message}` : "No answer came. It may or may not have been done.";
     set({ outcome: { tone: "bad", text } });

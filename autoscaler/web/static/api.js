@@ -4,11 +4,15 @@ const READ_MS = 10_000;
 const CALL_MS = 60_000;
 
 export class Refused extends Error {}
+export class NeedsToken extends Refused {}
 
 export const read = (path, query) => request(path, query, READ_MS);
 export const readVm = (id) => request("vm", { id }, CALL_MS);
-export const act = (name, query) =>
-  request(`actions/${name}`, query, CALL_MS, { method: "POST", headers: { "X-Autoscaler-Action": "1" } });
+export const act = (name, query, token) =>
+  request(`actions/${name}`, query, CALL_MS, {
+    method: "POST",
+    headers: { "X-Autoscaler-Action": "1", ...(token && { Authorization: `Bearer ${token}` }) },
+  });
 
 async function request(path, query, timeout, options) {
   // From `location`, which unlike the document's base never holds a user name and password.
@@ -17,5 +21,6 @@ async function request(path, query, timeout, options) {
   const response = await fetch(url, { signal: AbortSignal.timeout(timeout), ...options });
   if (response.ok) return response.json();
   const body = await response.json().catch(() => ({}));
-  throw new Refused(body.error ?? `HTTP ${response.status}`);
+  const needsToken = response.headers.get("WWW-Authenticate")?.startsWith("Bearer");
+  throw new (needsToken ? NeedsToken : Refused)(body.error ?? `HTTP ${response.status}`);
 }

@@ -2,6 +2,8 @@
 // scroll and open details. A string only ever becomes a text node or an attribute: nothing here parses markup.
 
 const SVG = "http://www.w3.org/2000/svg";
+/** Control characters but tabs and line breaks, and those that turn the direction of the text around them. */
+const CONTROL = /[^\P{Cc}\t\n\r]|\p{Bidi_Control}/gu;
 const described = new WeakMap();
 
 /** `tag` may carry classes, as in "td.number". `key` tells siblings apart, and `onclick` and the like are handlers. */
@@ -39,9 +41,11 @@ function* identified(children, path) {
       const id = `${path}${child.key === undefined ? index : `=${child.key}`} ${child.name}`;
       repeats.set(id, (repeats.get(id) ?? 0) + 1);
       yield [`${id} ${repeats.get(id)}`, child];
-    } else if (child || child === 0) yield [`${path}${index}`, String(child)];
+    } else if (child || child === 0) yield [`${path}${index}`, escaped(String(child))];
   }
 }
+
+const escaped = (text) => text.replace(CONTROL, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
 function create(parent, view) {
   if (!view.isView) return document.createTextNode(view);

@@ -86,16 +86,18 @@ function closeVm() {
   set({ opened: null });
 }
 
-function rememberTheme() {
+function remember(name, storage) {
   try {
-    state.theme = localStorage.getItem("theme") ?? state.theme;
-    changes.addEventListener("change", () => localStorage.setItem("theme", state.theme));
+    state[name] = window[storage].getItem(name) ?? state[name];
+    changes.addEventListener("change", () => window[storage].setItem(name, state[name]));
   } catch {
-    // The browser allows no storage, so the choice lasts as long as the page.
+    // The browser allows no storage, so the value lasts as long as the page.
   }
 }
 
-rememberTheme();
+remember("theme", "localStorage");
+// Not beyond this tab: another user's program may have the port later.
+remember("token", "sessionStorage");
 for (const listener of [render, followSpan, followVm]) changes.addEventListener("change", listener);
 addEventListener("hashchange", openVmInAddress);
 element("vm").oncancel = closeVm;

@@ -17,6 +17,8 @@ export const state = {
   opened: null,
   question: null,
   outcome: null,
+  /** For actions, where the config has no `listen_token`. */
+  token: "",
   theme: "auto",
 };
 
