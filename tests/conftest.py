@@ -25,6 +25,7 @@ LONGEST_FIRST = (
     "system/test_packages.py",
     "cli/test_run.py",
     "cli/test_defences.py",
+    "test_upgrade.py",
     "system/test_packages_in_docker.py",
     "system/test_conda.py",
     "store/test_failover.py",
