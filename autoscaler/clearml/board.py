@@ -47,6 +47,8 @@ class FleetRecord:
     probes: dict[str, ProbeClaim] = field(default_factory=dict)
     """By the probe's id."""
     paused: frozenset[str] = frozenset()
+    paused_queues: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By the name under which each pool was paused."""
     end_idle: dict[str, PoolRequest] = field(default_factory=dict)
 
 
@@ -109,6 +111,7 @@ class Board:
                 name.removeprefix(PROBE_PREFIX): one for name, one in _items(row, PROBE_PREFIX, ProbeClaim).items()
             },
             paused=frozenset(request.pool for request in _items(row, PAUSE_PREFIX, PoolRequest).values()),
+            paused_queues={one.pool: one.queues for one in _items(row, PAUSE_PREFIX, PoolRequest).values()},
             end_idle=_items(row, END_IDLE_PREFIX, PoolRequest),
         )
         return self._record
@@ -142,8 +145,8 @@ class Board:
     def ask_end_idle(self, pool: str) -> None:
         self._write_record(END_IDLE_PREFIX + uuid.uuid4().hex, PoolRequest(pool=pool))
 
-    def pause(self, pool: str) -> None:
-        self._write_record(PAUSE_PREFIX + pool, PoolRequest(pool=pool))
+    def pause(self, pool: str, queues: tuple[str, ...] = ()) -> None:
+        self._write_record(PAUSE_PREFIX + pool, PoolRequest(pool=pool, queues=queues))
 
     def resume(self, pool: str) -> bool:
         """False if it was not paused."""

@@ -4,6 +4,7 @@ Week-old VMs and commands of other releases read and write these too, so fields 
 each with a default, and unknown ones are ignored.
 """
 
+from datetime import timedelta
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -38,6 +39,16 @@ class Outcome(Running):
     ended_s: float
 
 
+class Run(Part):
+    """One run of a task. The server gives a task a new `started` each time that it is started."""
+
+    started: str = ""
+    """Empty until the VM has started it."""
+    queue: str = ""
+    """Its name in the config."""
+    aborted: bool = False
+
+
 class Package(Part):
     name: str
     asked: str = ""
@@ -65,6 +76,8 @@ class State(Message):
     slots: int | None = None
     queues: dict[str, int] | None = None
     tasks: tuple[RunningTask, ...] = ()
+    runs: dict[str, Run] | None = None
+    """By task, those that it has claimed and those that it has cut off. None from a VM that does not tell."""
     finished: int = 0
     lost_pops: int = 0
     idle_s: float = 0
@@ -148,6 +161,16 @@ class TaskNote(Part):
     aborted: bool = False
 
 
+class PoolNote(Part):
+    """What must outlast a pool's entry in the config."""
+
+    queues: tuple[str, ...]
+    services: bool | None = None
+    max_requeues: int | None = None
+    max_task_time: timedelta | None = None
+    long_task_after: timedelta | None = None
+
+
 class Heartbeat(Message):
     host: str
     version: str
@@ -180,6 +203,14 @@ class Heartbeat(Message):
     task_s: dict[str, tuple[int, ...]] = {}
     """By pool, how long the last tasks took that completed."""
     long_tasks: dict[str, TaskNote] = {}
+    pools: dict[str, PoolNote] = {}
+    """Those of the config, and the last that have left it."""
+    moved_spend: dict[str, dict[str, float]] = {}
+    """What renames add to the tally's totals, by day or month and then by pool."""
+    spent_since: dict[str, float] = {}
+    """By pool, since when a spent budget lets only the children of running tasks start. On the server's clock."""
+    settings_key: str | None = None
+    """It encrypts the VMs' settings tags."""
 
 
 class Down(Message):
@@ -207,3 +238,5 @@ class PoolRequest(Message):
     """To pause a pool, or to end its idle VMs. The item's name tells which."""
 
     pool: str
+    queues: tuple[str, ...] = ()
+    """Those of a paused pool. The pause follows them if the pool is renamed."""

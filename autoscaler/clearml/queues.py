@@ -1,11 +1,11 @@
 """Reading and creating queues."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
 from autoscaler.clearml.session import Server, get_all, suppress_refusal
+from autoscaler.config.queue_names import is_queue_id
 from autoscaler_node.api import NAME_TAKEN
 from autoscaler_node.mailbox import exactly
 from autoscaler_node.tasks import QUEUE_OFF_TAG
@@ -28,10 +28,6 @@ class QueueHead:
         """One stamped in the future has seen the server's clock set back, and must not wait for it to catch up."""
         ages = (server_now - datetime.fromisoformat(added).timestamp() for added in self.added)
         return [task for task, age in zip(self.tasks, ages, strict=True) if abs(age) >= seconds]
-
-
-def is_queue_id(name: str) -> bool:
-    return re.fullmatch("[0-9a-f]{32}", name) is not None
 
 
 def read_queues(

@@ -25,7 +25,7 @@ _MOST_KEYS_SHOWN = 4
 
 
 def run_doctor(path: Path, *, policy: bool = False, cloud: str | None = None, as_json: bool = False) -> None:
-    with loaded(path, offline=policy) as config:
+    with loaded(path, offline=policy, strict=True) as config:
         if cloud is not None and cloud not in config.clouds:
             raise unknown_name("cloud", cloud, config.clouds)
         clouds = [cloud] if cloud else [*config.clouds]

@@ -47,7 +47,7 @@ def show_plan(options: Options) -> None:
     if limit is not None and not 0 <= limit < math.inf:
         raise Failure(BAD_INPUT, f"--max-hourly-cost {limit}: write a number that is 0 or more, as in 25.50")
     offline = options.offline or options.saved_status is not None
-    with _config_file(options) as path, loaded(path, offline=offline) as config:
+    with _config_file(options) as path, loaded(path, offline=offline, strict=True) as config:
         result = _gather(config, options)
     if options.as_json:
         print(json.dumps(result, indent=2, default=float))

@@ -96,7 +96,7 @@ def _configured(options: Options, *, offline: bool) -> Iterator[Config | None]:
     # It brings in the controller, which `--here` alone can do without.
     from autoscaler.cli.setup import loaded
 
-    with loaded(options.config, offline=offline) as config:
+    with loaded(options.config, offline=offline, strict=True) as config:
         if options.pool and options.pool not in config.pools:
             raise unknown_name("pool", options.pool, config.pools)
         yield config

@@ -27,10 +27,10 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def loaded(path: Path, *, offline: bool = False, logs: bool = False) -> Iterator[Config]:
+def loaded(path: Path, *, offline: bool = False, strict: bool = False, logs: bool = False) -> Iterator[Config]:
     configure_logs(logging.INFO if logs else logging.ERROR)
     with explained():
-        config = load_config(path, offline=offline)
+        config = load_config(path, offline=offline, strict=strict)
         for warning in config.warnings:
             if logs:
                 structlog.get_logger().warning("config", message=warning)

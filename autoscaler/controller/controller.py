@@ -24,6 +24,7 @@ from autoscaler.controller.lease import FleetTaken, Lease, Seat
 from autoscaler.controller.mail import take_in_mail, update_state
 from autoscaler.controller.orders import random_id
 from autoscaler.controller.other_workers import OtherWorkers
+from autoscaler.controller.settings_key import decrypt_tag, settings_key
 from autoscaler.controller.succession import Succession
 from autoscaler.planning.limits import limited, open_windows
 from autoscaler.planning.places import home_placements
@@ -78,7 +79,6 @@ class Controller:
         self._layout = Layout(config, providers, server, self.board, new_id)
         self.fleet = Fleet(config, store, clock, settings=self._layout.settings)
         self.fleet.clouds = {name: CloudStatus() for name in providers}
-        self.queues: dict[str, QueueHead] = {}
         self.workers = [CloudWorker(name, provider, self.fleet) for name, provider in providers.items()]
         self.gate = Gate(self.fleet, self.board)
         self.lease = Lease(self.fleet, server, self.board, seat or Seat.at(config.state, store), new_id())
@@ -105,6 +105,10 @@ class Controller:
         self.first_in_line: dict[str, float] = {}
         """Since when, by task."""
         self._replaced = [(event.at, event.pool or "") for event in store.events_since(clock() - HOUR_S, "bad-vm")]
+
+    @property
+    def queues(self) -> dict[str, QueueHead]:
+        return self.fleet.queues
 
     def take_over(self) -> bool:
         """See `Lease.take`."""
@@ -135,7 +139,7 @@ class Controller:
                 worker.reconfigure(layout.providers[worker.name])
             added = [name for name in layout.providers if name not in before.providers]
             self.workers = [*self.workers, *(CloudWorker(name, layout.providers[name], fleet) for name in added)]
-            self.queues = {name: queue for name, queue in self.queues.items() if name in layout.queue_names}
+            fleet.queues = {name: queue for name, queue in self.queues.items() if name in layout.queue_names}
             self.housekeeping.keep_bundles(layout.orders.bundles_in_use())
             self.others.look_soon()
             if self._succession:
@@ -192,7 +196,7 @@ class Controller:
             if fleet.read_at is None or not 0 <= now - self._last_read_at <= FROZEN_S:
                 fleet.excuse(now - self._last_read_at)
                 self.first_in_line = {}
-            self.queues, self._last_read_at = queues, now
+            fleet.queues, self._last_read_at = queues, now
             fleet.queue_ids = fleet.queue_ids | {name: queue.id for name, queue in queues.items()}
             fleet.renamed = {name: queue.name for name, queue in queues.items() if queue.name != name}
             firsts = (queue.tasks[0] for queue in queues.values() if queue.tasks and not queue.switched_off)
@@ -200,6 +204,10 @@ class Controller:
             self._read_all_at = started if everything else self._read_all_at
             self._tell_of_pauses(record.paused)
             fleet.record, fleet.read_at = record, started
+            if not fleet.settings_key:
+                fleet.settings_key = settings_key(record.heartbeat)
+                for vm in fleet.vms.values():
+                    vm.settings = decrypt_tag(vm.settings, fleet.settings_key)
             self.housekeeping.long_tasks.carry_on_from(record.heartbeat)
             take_in_mail(fleet, mail)
             self._just_taken = {task.id for letter in mail for task in letter.state.tasks}
@@ -414,7 +422,8 @@ class Controller:
             if fleet.clock() > until:
                 fleet.wants_plan = True
                 break
-            orders += [(intent, launch.reason) for intent in self._layout.orders.intents_for(launch, fleet.clock())]
+            intents = self._layout.orders.intents_for(launch, fleet.clock(), fleet.settings_key)
+            orders += [(intent, launch.reason) for intent in intents]
         if not orders:
             return
         # First, so that a successor with no store knows how many VMs to look for.
@@ -452,6 +461,7 @@ class Controller:
         fleet = self.fleet
         with fleet.lock:
             gossip: dict[str, object] = {"tally": fleet.meter.tally, "boot_s": fleet.boot_times.usual}
+            gossip["settings_key"] = fleet.settings_key
             if any(pool.same_zone for pool in fleet.config.pools.values()):
                 gossip["homes"] = home_placements(fleet.config, self.snapshot())
             return gossip | self.housekeeping.long_tasks.gossip()

@@ -8,6 +8,7 @@ import structlog
 
 from autoscaler.clearml.board import FleetRecord
 from autoscaler.clearml.messages import ProbeClaim
+from autoscaler.clearml.queues import QueueHead
 from autoscaler.config.models import Config
 from autoscaler.controller.boot_times import BootTimes
 from autoscaler.controller.meter import Meter
@@ -58,6 +59,8 @@ class Fleet:
         self.config = config
         self.settings = settings or {}
         """See `settings_tags`."""
+        self.settings_key: str | None = None
+        """None until ClearML has been read."""
         self.probe = probe
         """Set if this is an `autoscaler probe`, with its id. It then knows only of the VMs that `concerns` picks."""
         self.concerns: Callable[[Vm], bool] = lambda _: True
@@ -86,6 +89,8 @@ class Fleet:
         """When a task may last have been left in no queue."""
         self.queues_served: set[str] = set()
         """By the VMs that there have been, whatever the config says now."""
+        self.queues: dict[str, QueueHead] = {}
+        """As last read, by their names in the config."""
         self.queue_ids: dict[str, str] = {}
         """By its name in the config, the queue that was last found for it. It is replaced, and never changed."""
         self.renamed: dict[str, str] = {}

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from autoscaler.controller.fleet import Fleet
 from autoscaler.controller.mail import update_state
+from autoscaler.controller.settings_key import decrypt_tag
 from autoscaler.controller.tags import (
     CLOUD_TAG,
     DEADLINE_TAG,
@@ -40,7 +41,7 @@ def take_in_instances(fleet: Fleet, cloud: str, instances: Iterable[Instance]) -
             vm.cloud = cloud
             fleet.changed(vm)
         if vm.instance_state is None or instance.image not in (None, vm.image):
-            _describe(vm, instance)
+            _describe(fleet, vm, instance)
             fleet.changed(vm)
         vm.instance_state, vm.missing_since = instance.state, None
         _follow(fleet, vm, instance)
@@ -48,7 +49,7 @@ def take_in_instances(fleet: Fleet, cloud: str, instances: Iterable[Instance]) -
 
 def take_in_launched(fleet: Fleet, cloud: str, instance: Instance) -> None:
     if vm := fleet.vms.get((instance.tags[LAUNCH_TAG], instance.id)):
-        _describe(vm, instance)
+        _describe(fleet, vm, instance)
         fleet.changed(vm)
     else:
         fleet.add(_new_vm(fleet, cloud, instance), " in ".join(filter(None, (instance.type, instance.zone))))
@@ -63,7 +64,7 @@ def _new_vm(fleet: Fleet, cloud: str, instance: Instance) -> Vm:
         pool=tags.get(POOL_TAG, ""),
         created_at=fleet.clock(),
     )
-    _describe(vm, instance)
+    _describe(fleet, vm, instance)
     return vm
 
 
@@ -84,13 +85,14 @@ def take_in_absence(fleet: Fleet, vm: Vm, lag: float) -> None:
         fleet.trouble(f"finding VMs on {vm.cloud}", "vm-unlisted", message, vm=vm)
 
 
-def _describe(vm: Vm, instance: Instance) -> None:
+def _describe(fleet: Fleet, vm: Vm, instance: Instance) -> None:
     slots = instance.tags.get(SLOTS_TAG, "")
     vm.machine, vm.slots = instance.tags.get(MACHINE_TAG, ""), int(slots) if slots.isdecimal() else vm.slots
     vm.type, vm.spot, vm.zone = instance.type or vm.type, instance.spot, instance.zone
     vm.subnet = instance.subnet or vm.subnet
     vm.created_at = instance.created_at or vm.created_at
-    vm.image, vm.settings = instance.image or vm.image, instance.tags.get(SETTINGS_TAG)
+    vm.image = instance.image or vm.image
+    vm.settings = decrypt_tag(instance.tags.get(SETTINGS_TAG), fleet.settings_key)
     deadline = instance.tags.get(DEADLINE_TAG, "")
     vm.deadline = int(deadline) if deadline.isdecimal() else None
 
