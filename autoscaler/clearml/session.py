@@ -92,10 +92,10 @@ class Session:
         self._token = connection.token
         self._renew_at = 0.0
         self._server_ahead_by = 0.0
+        named = {"User-Agent": f"cloud-autoscaler/{__version__}"}
+        proxy = httpx.Proxy(address, headers=named) if (address := _proxy(connection)) else None
         self._http = httpx.Client(
-            transport=httpx.HTTPTransport(verify=_tls(connection), proxy=_proxy(connection)),
-            timeout=deadline,
-            headers={"User-Agent": f"cloud-autoscaler/{__version__}"},
+            transport=httpx.HTTPTransport(verify=_tls(connection), proxy=proxy), timeout=deadline, headers=named
         )
 
     def call(self, endpoint: str, **body: Any) -> Any:
