@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from autoscaler.clearml.board import Board
 from autoscaler.clearml.messages import Control
+from autoscaler.controller.children import Children
 from autoscaler.controller.fleet import Fleet
 from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.vm import Admission, Vm
@@ -15,7 +16,7 @@ _ADMITTED = Admission.YES
 
 
 class Controls:
-    def __init__(self, fleet: Fleet, board: Board) -> None:
+    def __init__(self, fleet: Fleet, board: Board, children: Children | None = None) -> None:
         self._fleet = fleet
         self._board = board
         self._asked_to_drain: dict[str, list[Vm]] = {}

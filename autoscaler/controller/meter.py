@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
-from autoscaler.clearml.messages import RunningTask, Tally
+from autoscaler.clearml.messages import Heartbeat, RunningTask, Tally
 from autoscaler.clearml.owners import Owner
 from autoscaler.config.models import Config
 from autoscaler.planning.machines import machine_keys, price_of
-from autoscaler.planning.probe_vms import split_pool
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.snapshot import Spent
 from autoscaler.planning.states import VmState
 from autoscaler.planning.vm import Admission, Vm, VmKey
@@ -48,6 +48,7 @@ class Meter:
 
     def __init__(self, config: Config, store: Store, now: float) -> None:
         self._store = store
+        self._pools = KnownPools(config)
         self._zone = ZoneInfo(config.timezone)
         self._machines = {name: machine_keys(pool) for name, pool in config.pools.items()}
         self._day = day_around(now, self._zone)
@@ -61,6 +62,26 @@ class Meter:
         self._from = store.metered_until() or -math.inf
         self.tally: Tally | None = None
         """As of the last save, for a controller that has another store or none."""
+        self.moved: dict[str, dict[str, float]] = {}
+        """What renames add to `_totals`, which go by each pool's name at the time, as the store does."""
+        self._tallied_until = -math.inf
+
+    def follow_renames(self, pools: KnownPools, last: Heartbeat | None = None) -> None:
+        """A renamed pool takes its spend along. At a start, `last` is what the controller before has left."""
+        tally, day = last and last.tally, self._day[0]
+        moved, self.moved, self._pools = last.moved_spend if last else self.moved, {}, pools
+        if tally:
+            self._tallied_until = tally.until
+        for period in (day, day[:7]):
+            tallied, shift = tally.totals.get(period, {}) if tally else {}, defaultdict(float, moved.get(period, {}))
+            spent = {
+                old: max(self._totals[period].get(old, 0), tallied.get(old, 0)) + shift[old] for old in pools.renamed
+            }
+            for old, new in pools.renamed.items():
+                shift[old] -= spent[old]
+                shift[new] += spent[old]
+            if shift:
+                self.moved[period] = dict(shift)
 
     def carry_on_from(self, tally: Tally | None) -> None:
         if not tally:
@@ -89,9 +110,12 @@ class Meter:
             _take_in(span, vm)
         until = _billed_until(vm, now)
         since = max(self._from, vm.created_at) if span.since is None else span.since
+        pool = self._pools.charged_to(vm)
+        if span.since is None and pool != vm.pool:
+            # The tally has its earlier time, perhaps under its old name.
+            since = max(since, self._tallied_until)
         if until > since and vm.confirmed:
-            if span.since is None:
-                span.first, span.pool = since, split_pool(vm.pool)[1]
+            span.first, span.pool = min(span.first, since), pool
             span.since, span.price = until, price_of(vm, self._machines.get(span.pool, {}))
             for day, seconds in self._days(since, until):
                 self._count(span, vm.slots, day, seconds)
@@ -99,7 +123,7 @@ class Meter:
 
     def note_price(self, vm: Vm) -> bool:
         """Stored with the VM, it outlasts its machine's entry in the config. True if it has changed."""
-        before, vm.price_per_hour = vm.price_per_hour, price_of(vm, self._machines.get(split_pool(vm.pool)[1], {}))
+        before, vm.price_per_hour = vm.price_per_hour, price_of(vm, self._machines.get(self._pools.charged_to(vm), {}))
         return vm.price_per_hour != before
 
     def forget(self, vm: Vm) -> None:
@@ -109,7 +133,7 @@ class Meter:
         for vm in vms:
             self.note(vm, now)
         day = self.day_of(now)[0]
-        return Spent(today=dict(self._totals[day]), this_month=dict(self._totals[day[:7]]))
+        return Spent(today=self._by_present_name(day), this_month=self._by_present_name(day[:7]))
 
     def day_of(self, moment: float) -> tuple[str, float, float]:
         if not self._day[1] <= moment < self._day[2]:
@@ -131,6 +155,10 @@ class Meter:
                 rows[Account(day, pool, activity, *owners.get(task, _NOBODY))].add(usage)
         self._store.add_spend(rows, until)
         self._unsaved = defaultdict(Usage, {key: usage for key, usage in self._unsaved.items() if key[3] in but})
+
+    def _by_present_name(self, period: str) -> dict[str, float]:
+        totals = self._totals[period]
+        return totals | {pool: totals.get(pool, 0) + cost for pool, cost in self.moved.get(period, {}).items()}
 
     def _days(self, since: float, until: float) -> Iterator[tuple[str, float]]:
         """With the seconds that fall in each."""

@@ -49,7 +49,11 @@ class Use:
     limit: float
     used: float
     """For the hour, what the VMs that there are cost an hour."""
-    drain: bool
+    drain: bool | None
+
+    @property
+    def lets_children_start(self) -> bool:
+        return self.drain is None
 
     @property
     def is_spent(self) -> bool:
@@ -88,8 +92,9 @@ class Purse:
         ]
 
     def closing(self, pool: str) -> Use | None:
-        """The spent budget that has this pool's VMs drain."""
-        return next((use for use in self.uses(pool) if use.is_spent and use.drain), None)
+        """The strictest of the spent budgets that keep this pool's VMs from taking tasks."""
+        spent = (use for use in self.uses(pool) if use.is_spent and use.drain is not False)
+        return min(spent, key=lambda use: use.lets_children_start, default=None)
 
     def obstacle(self, pool: str, price: float | None, freed: float = 0) -> str | None:
         """To one more VM at this price, once others that cost `freed` an hour are gone."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from autoscaler.clearml.messages import Down, DrainMode, PauseOrder, ProbeClaim
+from autoscaler.clearml.messages import Down, DrainMode, PauseOrder, PoolNote, ProbeClaim
 from autoscaler.config.schedules import Schedule
 from autoscaler.planning.states import Reason
 from autoscaler.planning.vm import Vm
@@ -75,6 +75,12 @@ class Snapshot:
     """By pool, the schedule that holds now."""
     spent: Spent = Spent()
     """Filled in only where there is a budget."""
+    children: Mapping[str, int] = field(default_factory=dict)
+    """By queue, the waiting tasks that a running task waits for. Filled in only under a spent budget."""
+    pools_before: Mapping[str, PoolNote] = field(default_factory=dict)
+    """See `KnownPools`."""
+    booted: Mapping[tuple[str, str], tuple[str, float]] = field(default_factory=dict)
+    """By pool and machine key, the settings tag and the time of the last good boot that this controller has seen."""
     probes: Mapping[str, ProbeClaim] = field(default_factory=dict)
     """Those that live, by id."""
     server_now: float = 0.0

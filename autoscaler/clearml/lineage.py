@@ -1,0 +1,61 @@
+"""Tasks and their parents. The SDK makes a pipeline the parent of its steps, an optimizer that of its trials, and
+rank 0 that of its peers."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from autoscaler.clearml.session import PAGE_SIZE, Server, get_all
+
+TRIAL_TAG = "optimization"
+_FIELDS = ["id", "parent", "type", "tags", "status", "status_changed", "started", "execution.queue"]
+
+
+@dataclass(frozen=True)
+class Relative:
+    id: str
+    parent: str
+    type: str
+    status: str
+    queue: str
+    """Its id."""
+    changed_at: float
+    started_at: float
+    is_trial: bool
+
+
+def read_changes(server: Server, queue_ids: Collection[str], since: float | None) -> list[Relative]:
+    """The tasks of these queues whose status has changed since then. With None, all that wait."""
+    which: dict[str, Any] = {"execution.queue": list(queue_ids)}
+    if since is None:
+        which["status"] = ["queued"]
+    else:
+        which["status_changed"] = [datetime.fromtimestamp(since, UTC).isoformat(), None]
+    return [_relative(row) for row in get_all(server, "tasks", only_fields=_FIELDS, **which)]
+
+
+def read_ancestors(server: Server, tasks: Collection[Relative]) -> dict[str, Relative]:
+    """By id. It takes a call for each generation."""
+    found: dict[str, Relative] = {}
+    while ids := sorted({task.parent for task in tasks if task.parent} - found.keys()):
+        batches = (ids[start : start + PAGE_SIZE] for start in range(0, len(ids), PAGE_SIZE))
+        tasks = [_relative(row) for batch in batches for row in get_all(server, "tasks", id=batch, only_fields=_FIELDS)]
+        found |= {task.id: task for task in tasks}
+    return found
+
+
+def _relative(row: dict[str, Any]) -> Relative:
+    changed_at, started_at = (
+        datetime.fromisoformat(row[name]).timestamp() if row.get(name) else 0 for name in ("status_changed", "started")
+    )
+    return Relative(
+        id=row["id"],
+        parent=row.get("parent") or "",
+        type=row.get("type", ""),
+        status=row["status"],
+        queue=row.get("execution", {}).get("queue", ""),
+        changed_at=changed_at,
+        started_at=started_at,
+        is_trial=TRIAL_TAG in row.get("tags", ()),
+    )
