@@ -12,7 +12,7 @@ from autoscaler.controller.launcher import Launcher
 from autoscaler.controller.listings import take_in_absence, take_in_instances
 from autoscaler.controller.tags import LAUNCH_TAG
 from autoscaler.planning.states import Reason, VmState
-from autoscaler.planning.unresponsive import given_up_on, limits_for
+from autoscaler.planning.unresponsive import given_up_on
 from autoscaler.planning.vm import Admission, Vm, VmKey
 from autoscaler.provider import AuthFailed, Instance, InstanceState, InvalidRequest, Provider, ProviderError
 
@@ -175,7 +175,7 @@ class CloudWorker:
             return True
         if Reason.FORCED in (vm.reason, vm.drain and vm.drain.reason):
             return True
-        return bool(given_up_on(vm, limits_for(vm, fleet.config.pools.get(vm.pool)), fleet.read_at))
+        return bool(given_up_on(vm, fleet.pools.rules_for(vm), fleet.read_at))
 
     def _let_go_if_empty(self) -> None:
         fleet = self._fleet

@@ -13,6 +13,7 @@ from autoscaler.config import format_duration
 from autoscaler.config.models import Config
 from autoscaler.config.schedules import Schedule
 from autoscaler.controller.brake import Brake
+from autoscaler.controller.children import Children
 from autoscaler.controller.cloud_worker import CloudWorker
 from autoscaler.controller.controls import Controls
 from autoscaler.controller.dropped_clouds import remember_clouds
@@ -22,8 +23,10 @@ from autoscaler.controller.housekeeping import Housekeeping
 from autoscaler.controller.layout import Layout
 from autoscaler.controller.lease import FleetTaken, Lease, Seat
 from autoscaler.controller.mail import take_in_mail, update_state
+from autoscaler.controller.new_settings import NewSettings
 from autoscaler.controller.orders import random_id
 from autoscaler.controller.other_workers import OtherWorkers
+from autoscaler.controller.renames import Renames
 from autoscaler.controller.settings_key import decrypt_tag, settings_key
 from autoscaler.controller.succession import Succession
 from autoscaler.planning.limits import limited, open_windows
@@ -87,7 +90,10 @@ class Controller:
         self.others = OtherWorkers(self.fleet, server)
         bundles = self._layout.orders.bundles_in_use()
         self.housekeeping = Housekeeping(self.fleet, server, self.board, bundles, self.others)
-        self._controls = Controls(self.fleet, self.board)
+        self.children = Children(self.fleet, server)
+        self._controls = Controls(self.fleet, self.board, self.children)
+        self._renames = Renames(self.fleet, self.board)
+        self._new_settings = NewSettings(self.fleet)
         self._brake = Brake(self.fleet)
         self._succession: Succession | None = None
         self._last_read_at = self._read_all_at = clock()
@@ -202,6 +208,7 @@ class Controller:
             firsts = (queue.tasks[0] for queue in queues.values() if queue.tasks and not queue.switched_off)
             self.first_in_line = {task: self.first_in_line.get(task, now) for task in firsts}
             self._read_all_at = started if everything else self._read_all_at
+            record = self._renames.take_in(record, mail)
             self._tell_of_pauses(record.paused)
             fleet.record, fleet.read_at = record, started
             if not fleet.settings_key:
@@ -218,6 +225,7 @@ class Controller:
                 self._down_since = record.down.id, now
             self._controls.mark_drain_requests()
         self.others.look_if_tasks_are_new(queues)
+        self.children.look(queues, self._layout.queue_cap)
         self.gate.read_new_reports()
 
     def snapshot(self) -> Snapshot:
@@ -255,6 +263,9 @@ class Controller:
             paused=fleet.record.paused,
             windows=self._windows,
             spent=fleet.meter.spent(fleet.living(), now) if fleet.config.budgets else Spent(),
+            children=self.children.counts(),
+            pools_before=fleet.pools.before,
+            booted=self._new_settings.booted,
             probes=fleet.live_probes,
             server_now=self._server_read_at,
         )
@@ -270,8 +281,10 @@ class Controller:
             decided = plan(fleet.config, snapshot, self._last_read_at)
             self._controls.waive_idle_timeouts(waived=False)
             self.housekeeping.bookkeeper.watch_budgets(snapshot)
+            self.children.see(snapshot)
             for action in decided.actions:
                 self._note(action)
+            self._new_settings.see(decided)
             self._note_unneeded(decided.unneeded)
             self.last_plan = decided
             self.housekeeping.deadlocks.see(snapshot, decided)
@@ -289,6 +302,8 @@ class Controller:
         finally:
             self._controls.deliver(self.others.head_starts)
         self._controls.close_drain_requests()
+        self._renames.store_pauses()
+        self.children.move_to_front()
 
     def obstacles(self) -> tuple[Obstacle, ...]:
         """Call it with the fleet's lock held."""
@@ -454,6 +469,7 @@ class Controller:
         with self.fleet.lock:
             news = self._succession.testament(about_to_launch)
             news |= {"emptied_for": self.emptied_for(), "spared": self._brake.spared, "obstacles": self.obstacles()}
+            news |= {"pools": self.fleet.pools.notes, "spent_since": self.children.spent_since}
         self.lease.beat(self._gossip, **news)
 
     def _gossip(self) -> dict[str, object]:
@@ -462,6 +478,7 @@ class Controller:
         with fleet.lock:
             gossip: dict[str, object] = {"tally": fleet.meter.tally, "boot_s": fleet.boot_times.usual}
             gossip["settings_key"] = fleet.settings_key
+            gossip["moved_spend"] = fleet.meter.moved
             if any(pool.same_zone for pool in fleet.config.pools.values()):
                 gossip["homes"] = home_placements(fleet.config, self.snapshot())
             return gossip | self.housekeeping.long_tasks.gossip()

@@ -14,6 +14,7 @@ from autoscaler.controller.boot_times import BootTimes
 from autoscaler.controller.meter import Meter
 from autoscaler.controller.rests import Rests
 from autoscaler.planning.gate import Measurement, Place
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.snapshot import Offer
 from autoscaler.planning.states import MOVES, Reason, VmState
 from autoscaler.planning.vm import Admission, Vm, VmKey
@@ -57,6 +58,7 @@ class Fleet:
         settings: Mapping[tuple[str, str], str] | None = None,
     ) -> None:
         self.config = config
+        self.pools = KnownPools(config)
         self.settings = settings or {}
         """See `settings_tags`."""
         self.settings_key: str | None = None
@@ -121,6 +123,8 @@ class Fleet:
 
     def reconfigure(self, config: Config, settings: Mapping[tuple[str, str], str]) -> None:
         self.meter.reconfigure(config, self.living(), self.clock())
+        self.pools = KnownPools(config, self.pools.notes)
+        self.meter.follow_renames(self.pools)
         self.rests.reconfigure(settings)
         self.config, self.settings = config, settings
         # A new dict, as other threads may be going through the old one.
@@ -224,7 +228,8 @@ class Fleet:
         if (most := self.scheduled_max.get(offer.pool)) is None:
             return False
         with self.lock:
-            vms = sum(vm.pool == offer.pool and not self.is_out_of_reach(vm.cloud) for vm in self.living())
+            own = (vm for vm in self.living() if self.pools.name_of(vm) == offer.pool)
+            vms = sum(not self.is_out_of_reach(vm.cloud) for vm in own)
             orders = (one for one in self.intents.values() if one.offer.pool == offer.pool and not one.abandoned)
             return vms + sum(one.count - len(one.found) for one in orders) > most
 

@@ -149,7 +149,7 @@ def _within_limits(fleet: Fleet, offer: Offer) -> bool:
     machine = machine_keys(pool).get(offer.machine) if pool else None
     if not pool or not machine:
         return False
-    counts = Counter(vm.machine for vm in fleet.living() if vm.pool == offer.pool)
+    counts = Counter(vm.machine for vm in fleet.living() if fleet.pools.name_of(vm) == offer.pool)
     for intent in fleet.intents.values():
         if intent.offer.pool == offer.pool:
             counts[intent.offer.machine] += intent.count - len(intent.found)

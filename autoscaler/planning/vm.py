@@ -1,11 +1,12 @@
 """All that is known about one VM."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from autoscaler.clearml.boot_items import Fingerprint
-from autoscaler.clearml.messages import Control, DrainMode, DrainOrder, PauseOrder, State
+from autoscaler.clearml.messages import Control, DrainMode, DrainOrder, PauseOrder, Run, State
 from autoscaler.clearml.report import Report
 from autoscaler.planning.probe_vms import split_pool
 from autoscaler.planning.states import Reason, VmState
@@ -134,6 +135,17 @@ class Vm:
     @property
     def used_slots(self) -> int:
         return sum(task.slots for task in self.report.tasks) if self.report else 0
+
+    @property
+    def runs(self) -> Mapping[str, Run]:
+        """By task, as last reported."""
+        return (self.report and self.report.runs) or {}
+
+    @property
+    def live_runs(self) -> list[str]:
+        """The tasks that it has started, and has not yet seen end."""
+        runs, tasks = self.runs, self.report.tasks if self.report else ()
+        return [task.id for task in tasks if task.id in runs and runs[task.id].started]
 
     @property
     def known_idle(self) -> bool:
