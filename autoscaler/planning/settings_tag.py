@@ -1,14 +1,16 @@
-"""A digest of the settings that reach a VM, for its tags. Running VMs carry it, so how it is made must never change.
+"""A digest of the settings that reach a VM. Running VMs carry it, so how it is made must never change.
 
 Only what the user has set goes in, so a release with new keys or other defaults makes the same digest.
+It covers secrets, so it leaves the controller and its database only encrypted: see `controller.settings_key`.
 """
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, SecretStr
 
@@ -26,15 +28,37 @@ _OF_THE_SERVER = {
 }
 SLOW_ROUNDS = 200_000
 """For a part that holds a secret, so that guesses are dear to check against the tag."""
+UNKNOWN = "unknown"
+"""In place of a digest."""
+
+
+class _Parts(NamedTuple):
+    hardware: dict[str, Any]
+    agent: dict[str, Any]
+    network: BaseModel
+    addresses: dict[str, Any]
 
 
 def settings_tags(config: Config, providers: Mapping[str, Provider[Any, Any]]) -> dict[tuple[str, str], str]:
     """By pool and machine key."""
     return {
-        (name, key): _tag(config, name, machine, providers[machine.cloud])
-        for name, pool in config.pools.items()
-        for key, machine in machine_keys(pool).items()
+        (name, key): "-".join([FORM, *(_digest(part, f"{config.fleet}/{name}") for part in parts)])
+        for (name, key), parts in _all_parts(config, providers).items()
     }
+
+
+def tags_without_secrets(config: Config, written: Config | None) -> dict[tuple[str, str], str]:
+    """Tags that anybody may see. Any variable in `agent` or the options may hold a secret, so those two are taken
+    from `written`, which is the config with its variables unset."""
+    own, others = (
+        _all_parts(one, {name: one.provider(name) for name in one.clouds}) for one in (config, written or config)
+    )
+    tags = {}
+    for ((name, key), parts), other in zip(own.items(), others.values(), strict=True):
+        shown = parts._replace(hardware=parts.hardware | {"options": other.hardware["options"]}, agent=other.agent)
+        digests = [_digest(part, f"{config.fleet}/{name}", with_secrets=False) for part in shown]
+        tags[name, key] = "-".join([FORM, *(digests if written else [UNKNOWN, UNKNOWN, *digests[2:]])])
+    return tags
 
 
 def what_changed(old: str, new: str) -> list[str]:
@@ -45,7 +69,15 @@ def what_changed(old: str, new: str) -> list[str]:
     return [part for part, was, now in zip(PARTS, digests, new.split("-")[1:], strict=True) if was != now]
 
 
-def _tag(config: Config, name: str, machine: MachineEntry, provider: Provider[Any, Any]) -> str:
+def _all_parts(config: Config, providers: Mapping[str, Provider[Any, Any]]) -> dict[tuple[str, str], _Parts]:
+    return {
+        (name, key): _parts(config, name, machine, providers[machine.cloud])
+        for name, pool in config.pools.items()
+        for key, machine in machine_keys(pool).items()
+    }
+
+
+def _parts(config: Config, name: str, machine: MachineEntry, provider: Provider[Any, Any]) -> _Parts:
     pool, own_addresses = config.pools[name], config.clouds[machine.cloud].clearml
     hardware = {key: getattr(machine, key) for key in machine.model_fields_set & _OF_THE_MACHINE}
     hardware |= {"type": machine.type, "spot": machine.spot, "options": provider.vm_settings(machine.spec)}
@@ -55,8 +87,7 @@ def _tag(config: Config, name: str, machine: MachineEntry, provider: Provider[An
     }
     keys = config.clearml.in_config & _OF_THE_SERVER.keys() if config.clearml else frozenset()
     addresses = {key: getattr(config.clearml, _OF_THE_SERVER[key]) for key in keys} | _given(own_addresses)
-    parts = (hardware, agent, pool.network, addresses)
-    return "-".join([FORM, *(_digest(part, salt=f"{config.fleet}/{name}") for part in parts)])
+    return _Parts(hardware, agent, pool.network, addresses)
 
 
 def _given(section: BaseModel) -> dict[str, Any]:
@@ -68,12 +99,14 @@ def _given(section: BaseModel) -> dict[str, Any]:
     }
 
 
-def _digest(part: object, salt: str) -> str:
+def _digest(part: object, salt: str, *, with_secrets: bool = True) -> str:
     rounds = 1
 
     def plain(value: object) -> object:
         nonlocal rounds
         if isinstance(value, SecretStr):
+            if not with_secrets:
+                return re.findall(r"\$\{\w+\}", value.get_secret_value())
             rounds = SLOW_ROUNDS
             return value.get_secret_value()
         if isinstance(value, BaseModel):

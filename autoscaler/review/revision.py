@@ -83,7 +83,7 @@ def load(document: Document, other_folder: Path | None = None, environ: Mapping[
         sources |= {name: other_folder / name for name in borrowed if other_folder}
         config = _load_copy(document, sources, environ)
     else:
-        config = load_config(document.path, offline=True, environ=environ)
+        config = load_config(document.path, offline=True, strict=False, environ=environ)
     lost = [name for name in absent if name not in borrowed]
     return Revision(config, dataclasses.replace(document, expansions=expansions), borrowed, lost)
 
@@ -130,7 +130,7 @@ def _load_copy(document: Document, files: Mapping[str, Path | str | None], envir
                     with (folder / name).open("x", encoding="utf-8") as file:
                         file.write(source)
         try:
-            config = load_config(copy, offline=True, environ=environ)
+            config = load_config(copy, offline=True, strict=False, environ=environ)
         except ConfigError as error:
             raise ConfigError(dataclasses.replace(one, file=str(document.path)) for one in error.mistakes) from None
     return dataclasses.replace(config, path=document.path.absolute())

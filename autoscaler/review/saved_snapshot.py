@@ -1,10 +1,10 @@
 """The `snapshot` of `status --json`: what the planner was told, in a form that serves another config too."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, SecretStr
 
 from autoscaler.clearml.messages import Down, ProbeClaim
 from autoscaler.config import Config, ConfigError
@@ -12,19 +12,24 @@ from autoscaler.config.document import holds_secret
 from autoscaler.config.mistakes import Key
 from autoscaler.planning.limits import open_windows
 from autoscaler.planning.machines import machine_keys, placements
-from autoscaler.planning.settings_tag import FORM, PARTS
+from autoscaler.planning.settings_tag import FORM, PARTS, UNKNOWN, tags_without_secrets
 from autoscaler.planning.snapshot import Offer, Ordered, Snapshot, Spent
 from autoscaler.planning.vm import Vm
 from autoscaler.review import revision
 from autoscaler.review.replacement import Tags, tags_of
 
-VERSION = 1
+VERSION = 2
+WITH_SECRETS = 1
+"""The version whose tags are the controller's own, against which a guess of a secret can be checked."""
+OUTDATED = "outdated"
+"""In place of a VM's digest that fits no machine of the config."""
 
 
 class SavedMachine(BaseModel):
     pool: str
     key: str
     settings: str
+    """See `tags_without_secrets`."""
     as_written: str | None = None
     """Its settings tag with the variables unset. Where the secrets are not at hand, this tells whether it changed."""
     resting: str | None = None
@@ -55,7 +60,8 @@ class SavedSnapshot(BaseModel):
 
 def save(config: Config, snapshot: Snapshot, now: float) -> dict[str, Any]:
     """For the snapshot of a controller that has just started, and so knows of no refusal in any one zone."""
-    written = _tags_as_written(config)
+    written = _as_written(config)
+    tags, written_tags = tags_without_secrets(config, written), _tags_as_written(config, written, VERSION)
     resting = {(offer.pool, offer.machine): why for offer, why in snapshot.resting.items()}
     saved = SavedSnapshot(
         version=VERSION,
@@ -64,18 +70,23 @@ def save(config: Config, snapshot: Snapshot, now: float) -> dict[str, Any]:
         demand=dict(snapshot.demand),
         waited=dict(snapshot.waited),
         # These are large, and the planner has their upshot in other fields.
-        vms=[dataclasses.replace(vm, probed=None, fingerprint=None, delivered=None) for vm in snapshot.vms],
+        vms=[
+            dataclasses.replace(
+                vm, probed=None, fingerprint=None, delivered=None, settings=_saved_tag(vm, snapshot.settings, tags)
+            )
+            for vm in snapshot.vms
+        ],
         machines=[
             SavedMachine(
                 pool=machine[0],
                 key=machine[1],
                 settings=tag,
-                as_written=written.get(machine),
+                as_written=written_tags.get(machine),
                 resting=resting.get(machine),
                 unbootable=machine in snapshot.unbootable,
                 on_trial=machine in snapshot.on_trial,
             )
-            for machine, tag in snapshot.settings.items()
+            for machine, tag in tags.items()
         ],
         ordered=list(snapshot.ordered),
         replaced=dict(snapshot.replaced),
@@ -94,7 +105,7 @@ def restore(saved: SavedSnapshot, config: Config) -> Snapshot:
     """As a controller that started with this config would have seen it."""
     places = placements(config, {name: config.provider(name) for name in config.clouds})
     machines = {(machine.pool, machine.key): machine for machine in saved.machines}
-    tags = _tags(config, machines)
+    tags = _tags(config, machines, saved.version)
     # Other settings deserve a fresh start.
     unchanged = {key: machine for key, machine in machines.items() if machine.settings == tags.get(key)}
     return Snapshot(
@@ -119,35 +130,68 @@ def restore(saved: SavedSnapshot, config: Config) -> Snapshot:
     )
 
 
-def _tags(config: Config, saved: dict[tuple[str, str], SavedMachine]) -> Tags:
+def _saved_tag(vm: Vm, own: Mapping[tuple[str, str], str], saved: Tags) -> str | None:
+    """It agrees with the `saved` tags just where the VM's tag agrees with the controller's `own`."""
+    if not (digests := _digests(vm.settings)):
+        return vm.settings and UNKNOWN
+    keys = sorted((key for key in own if key[0] == vm.pool), key=lambda key: key[1] != vm.machine)
+    _, _, network, addresses = PARTS
+    for part, digest in digests.items():
+        alike = (_digests(saved[key])[part] for key in keys if _digests(own[key])[part] == digest)
+        digests[part] = next(alike, digest if part in (network, addresses) else OUTDATED)
+    return "-".join([FORM, *digests.values()])
+
+
+def _tags(config: Config, saved: dict[tuple[str, str], SavedMachine], version: int) -> Tags:
     """A variable that is not set here is taken to have the value that it had, or every VM would look outdated."""
-    tags, document = tags_of(config), revision.read(config.path)
+    document, written = revision.read(config.path), _as_written(config)
+    tags = tags_of(config) if version == WITH_SECRETS else tags_without_secrets(config, written)
     unset = [key for key in (document.unset if document else ()) if key[0] != "clearml" or not holds_secret(key)]
     if not config.clearml:
         unset.append(("clearml", "api_server"))
-    written = _tags_as_written(config) if unset else {}
+    written_tags = _tags_as_written(config, written, version) if unset else {}
     for name, pool in config.pools.items():
         for index, (key, machine) in enumerate(machine_keys(pool).items()):
-            doubted = _parts_with(unset, name, index, machine.cloud)
-            if doubted and (was := saved.get((name, key))):
+            if was := saved.get((name, key)):
                 digests, real = _digests(tags[name, key]), _digests(was.settings)
-                then, now = _digests(was.as_written), _digests(written.get((name, key)))
-                for part in doubted & real.keys():
-                    digests[part] = now[part] if then and now and then[part] != now[part] else real[part]
+                then, now = _digests(was.as_written), _digests(written_tags.get((name, key)))
+                doubted = _parts_with(unset, name, index, machine.cloud)
+                for part in real:
+                    if part in doubted or UNKNOWN in (digests[part], real[part]):
+                        digests[part] = now[part] if then and now and then[part] != now[part] else real[part]
                 tags[name, key] = "-".join([FORM, *digests.values()])
     return tags
 
 
-def _tags_as_written(config: Config) -> Tags:
-    """Empty if they cannot be had, as of a config that came through a pipe."""
+def _as_written(config: Config) -> Config | None:
+    """None if it cannot be had, as of a config that came through a pipe."""
     try:
         document = revision.read(config.path) if config.path.is_file() else None
-        written = revision.as_written(document) if document else None
+        return revision.as_written(document) if document else None
     except ConfigError:
+        return None
+
+
+def _tags_as_written(config: Config, written: Config | None, version: int) -> Tags:
+    if not written:
         return {}
+    tags = tags_of(written) if version == WITH_SECRETS else tags_without_secrets(written, written)
     # A machine's key can itself depend on a variable.
     keys = [(name, key) for name, pool in config.pools.items() for key in machine_keys(pool)]
-    return dict(zip(keys, tags_of(written).values(), strict=False)) if written else {}
+    return dict(zip(keys, tags.values(), strict=False))
+
+
+def pools_with_written_secrets(config: Config) -> list[str]:
+    """Those with a secret whose value stands in the config itself, and not in a variable or a store."""
+    return [
+        name
+        for name, pool in (_as_written(config) or config).pools.items()
+        if any(
+            isinstance(secret, SecretStr) and "${" not in secret.get_secret_value()
+            for machine in pool.machines
+            for secret in pool.agent_for(machine).secrets().values()
+        )
+    ]
 
 
 def _digests(tag: str | None) -> dict[str, str]:

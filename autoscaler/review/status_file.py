@@ -9,7 +9,7 @@ from autoscaler.clearml.messages import Down, DrainOrder, RunningTask, State
 from autoscaler.config import Config
 from autoscaler.planning.states import VmState
 from autoscaler.planning.vm import Admission, Vm
-from autoscaler.review.saved_snapshot import VERSION, SavedSnapshot
+from autoscaler.review.saved_snapshot import VERSION, WITH_SECRETS, SavedSnapshot, pools_with_written_secrets
 
 SIZE_LIMIT_MB = 64
 
@@ -61,7 +61,7 @@ def read_status(path: Path, config: Config) -> tuple[SavedSnapshot, list[str]]:
         status = _Status.model_validate_json(_read(path))
         if status.fleet != config.fleet:
             raise BadStatus(f"is the status of fleet {status.fleet!r}, but the config is for {config.fleet!r}")
-        exact = status.snapshot.get("version") == VERSION
+        exact = status.snapshot.get("version") in (VERSION, WITH_SECRETS)
         saved = SavedSnapshot.model_validate(status.snapshot) if exact else _approximate(status)
     except ValidationError as failure:
         first = failure.errors()[0]
@@ -80,6 +80,11 @@ def read_status(path: Path, config: Config) -> tuple[SavedSnapshot, list[str]]:
     ]
     if not exact:
         notes.append("The status was saved by another release, so drains of idle, outdated or bad VMs do not show.")
+    elif saved.version != WITH_SECRETS and (pools := pools_with_written_secrets(config)):
+        notes.append(
+            "A saved status holds nothing of the values of env or of other secrets, so an edit of one in pool "
+            f"{', '.join(pools)} shows no drain here. --against lists the VMs that it replaces."
+        )
     return saved, notes
 
 

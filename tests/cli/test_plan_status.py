@@ -6,6 +6,7 @@ import pytest
 
 from autoscaler.review.status_file import SIZE_LIMIT_MB
 from autoscaler.sandbox import Sandbox
+from tests.fakes.ec2 import UBUNTU
 from tests.support.configs import AWS, write_config
 
 # As the releases before `snapshot` print it.
@@ -103,3 +104,73 @@ def test_a_file_that_will_not_do_is_refused_with_the_cause(tmp_path, command, co
     assert not report
     assert said.startswith(f"{saved}: ")
     assert message in said
+
+
+@pytest.fixture
+def saving(tmp_path, make_world, command):
+    """Saves the status of a fleet of one VM, which was started with `old`, under the config `new`."""
+    world = make_world()
+    with Sandbox(clock=lambda: world.now) as server:
+        world.clearml, world.boot_s = server.api, 1
+
+        def write(settings):
+            return write_config(tmp_path, url=server.url, min=1, **settings)
+
+        def save(new, old=None):
+            if not world.alive():
+                world.start_controller(url=server.url, min=1, **old or new)
+                world.run_until(lambda: world.states() == ["idle"])
+                world.run(35)
+            (file := tmp_path / "status.json").write_text(command("status", write(new), "--json")[0])
+            return file
+
+        def plan(settings, file):
+            result = json.loads(command("plan", write(settings), "--json", "--status", file)[0])
+            return [action["reason"] for action in result["actions"]], result["notes"]
+
+        yield save, plan, world
+
+
+def with_secret(secret):
+    agent = {"env": {"A": secret, "B": "${SECRET}"}, "init_script": "login ${SECRET}"}
+    return {"agent": agent, "clouds": {"aws": AWS | {"tags": {"key": "${SECRET}"}}}}
+
+
+def test_a_saved_status_is_the_same_whatever_the_secrets_are(saving, monkeypatch):
+    save, plan, world = saving
+    monkeypatch.setenv("SECRET", "hunter2")
+    file = save(with_secret("hunter2"))
+    reasons, [note] = plan(with_secret("hunter2"), file)
+    assert (reasons, "pool gpu" in note) == ([], True)
+    texts, hidden = [file.read_text()], [world.controller.fleet.settings_key]
+    hidden += [*world.controller.fleet.settings.values()][0].split("-")[1:3]
+
+    monkeypatch.setenv("SECRET", "hunter3")
+    texts.append(save(with_secret("hunter3")).read_text())
+    assert plan(with_secret("hunter3"), file)[0] == ["its settings have changed: machine, agent"]
+    before, after = (json.loads(text)["snapshot"]["machines"] for text in texts)
+    assert before == after
+    assert [one for one in hidden if one in "".join(texts)] == []
+
+
+def test_a_new_image_behind_a_variable_shows(saving, monkeypatch):
+    save, plan, _ = saving
+    settings = {"machines": [{"cloud": "aws", "type": "g5.xlarge", "image": "${IMAGE}"}]}
+    monkeypatch.setenv("IMAGE", UBUNTU["amd64"])
+    file = save(settings)
+    monkeypatch.setenv("IMAGE", "ami-0def")
+    assert plan(settings, file) == (["its settings have changed: machine"], [])
+    monkeypatch.delenv("IMAGE")
+    assert plan(settings, file) == ([], [])
+
+
+def test_the_first_version_of_the_snapshot_is_compared_with_its_secrets(saving):
+    save, plan, world = saving
+    file = save({"agent": {"env": {"A": "hunter2"}}})
+    status, [tag] = json.loads(file.read_text()), world.controller.fleet.settings.values()
+    status["snapshot"]["version"] = 1
+    status["snapshot"]["machines"][0] |= {"settings": tag, "as_written": tag}
+    status["snapshot"]["vms"][0]["settings"] = tag
+    file.write_text(json.dumps(status))
+    assert plan({"agent": {"env": {"A": "hunter2"}}}, file) == ([], [])
+    assert plan({"agent": {"env": {"A": "hunter3"}}}, file) == (["its settings have changed: agent"], [])
