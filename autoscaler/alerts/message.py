@@ -13,7 +13,7 @@ LONGEST_NAME = 64
 LONGEST_BODY = 1700
 """Discord takes 2,000 characters, with the title."""
 STALE_S = 120
-_MENTION = re.compile(r"<(?=\S)|(?<!\w)@|@(?=everyone|here|channel|all\b|room|\d)", re.IGNORECASE)
+_MENTION = re.compile(r"<(?=\S)|(?<!\w)@|@(?=everyone|here|channel|all\b|room|\d)|\](?=\()", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _where(item: Item) -> str:
 
 
 def _plain(text: str, longest: int) -> str:
-    """A VM or a cloud wrote it. It stays on its line, and a zero-width space keeps it from calling on a whole chat."""
+    """Somebody else wrote it. It stays on its line, and a zero-width space breaks each mention and Markdown link."""
     text = " ".join("".join(char if char.isprintable() else " " for char in text[: 4 * longest]).split())
     return _MENTION.sub("\\g<0>\u200b", text if len(text) <= longest else text[: longest - 3] + "...")
 

@@ -60,6 +60,7 @@ MATTERS = (
     Matter("tasks", "A task was aborted", "task-aborted", every_time=True, one_by_one=True),
     Matter("budget", "A budget is spent", "budget-spent", lasts_while=is_so.budget_is_spent),
     Matter("capacity", "No capacity", "launch-failed", "capacity quota", lasts_while=is_so.pool_is_short),
+    Matter("trouble", "New settings fail to boot", "settings-failed", every_time=True),
     Matter("boot", "VMs fail to boot", "vm-terminating vm-held", "boot-failed boot-timeout unreachable"),
     Matter("trouble", "VMs are lost", "vm-terminating", "silent unresponsive leaves-tasks-waiting"),
     Matter("trouble", "VMs fail task after task", "bad-vm"),

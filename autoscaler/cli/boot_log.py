@@ -6,13 +6,13 @@ from pathlib import Path
 
 from autoscaler.clearml.board import Board
 from autoscaler.clearml.session import ClearMLError
-from autoscaler.cli.failure import BAD_INPUT, CHECK_FAILED, UNREACHABLE, Failure, unknown_name
+from autoscaler.cli.failure import BAD_INPUT, CHECK_FAILED, UNREACHABLE, Failure, unknown_name, warn
 from autoscaler.cli.setup import connect, fail_on, loaded, look, read_store
-from autoscaler.cli.tables import harmless
 from autoscaler.config import Config
 from autoscaler.controller.boot_logs import from_mailbox
 from autoscaler.provider import ProviderError
 from autoscaler.store.records import BootLog, LogSource
+from autoscaler_node.escaping import harmless
 
 _SOURCES = {LogSource.LOG: "boot log", LogSource.CONSOLE: "console", LogSource.STEPS: "boot steps"}
 
@@ -20,9 +20,7 @@ _SOURCES = {LogSource.LOG: "boot log", LogSource.CONSOLE: "console", LogSource.S
 def show_boot_log(path: Path, target: str) -> None:
     with loaded(path) as config:
         text = _find(config, _vm_id(config, target))
-    # A terminal that is not set to UTF-8 cannot take every character.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(harmless(text).rstrip("\n").encode(encoding, "backslashreplace").decode(encoding))
+    print(harmless(text).rstrip("\n"))
 
 
 def _vm_id(config: Config, target: str) -> str:
@@ -48,7 +46,7 @@ def _find(config: Config, vm_id: str) -> str:
     except ClearMLError as error:
         if not kept:
             raise
-        print(f"warning: {error}", file=sys.stderr)
+        warn(error)
         return _from_store(kept)
 
     fleet = controller.fleet

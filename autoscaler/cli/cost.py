@@ -18,6 +18,7 @@ from autoscaler.insight.cost import COSTS, FIGURES, GROUPS, summarize, total
 from autoscaler.simulation.trace import as_text_cell
 from autoscaler.store.records import Activity
 from autoscaler.store.store import Store
+from autoscaler_node.escaping import escaped
 
 ESTIMATE = "An estimate, from price_per_hour and each VM's time. Disks, traffic and discounts are not in it."
 
@@ -53,7 +54,8 @@ def show_cost(
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerow((*groups, *FIGURES, *(f"estimated_{name}" for name in COSTS)))
         for row in rows:
-            writer.writerow((*(as_text_cell(row[name]) for name in groups), *(row[name] for name in FIGURES + COSTS)))
+            names = (as_text_cell(escaped(row[name])) for name in groups)
+            writer.writerow((*names, *(row[name] for name in FIGURES + COSTS)))
     else:
         counted = f", counted until {datetime.fromtimestamp(counted_until, zone):%b %d %H:%M}" if counted_until else ""
         console().print(f"Estimated cost from {first} to {last} ({config.timezone}){counted}.", soft_wrap=True)

@@ -1,7 +1,10 @@
-"""How a command ends badly."""
+"""How a command warns, and how it ends badly."""
 
 import difflib
+import sys
 from collections.abc import Collection
+
+from autoscaler_node.escaping import escaped
 
 CHECK_FAILED = 1
 BAD_INPUT = 2
@@ -12,6 +15,10 @@ class Failure(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def warn(message: object) -> None:
+    print(f"warning: {escaped(str(message))}", file=sys.stderr)
 
 
 def unknown_name(what: str, name: str, known: Collection[str]) -> Failure:

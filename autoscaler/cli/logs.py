@@ -7,6 +7,8 @@ import warnings
 import structlog
 from structlog.typing import EventDict, Processor
 
+from autoscaler_node.escaping import escaped, harmless
+
 
 def configure_logs(level: int = logging.INFO) -> None:
     on_terminal = sys.stderr.isatty()
@@ -18,7 +20,7 @@ def configure_logs(level: int = logging.INFO) -> None:
     ]
     # The default traceback shows local variables, and so secrets.
     renderer = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback, sort_keys=False)
-    readable: list[Processor] = [_message_first, renderer]
+    readable: list[Processor] = [structlog.processors.format_exc_info, _as_text, _message_first, renderer]
     as_json: list[Processor] = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(
@@ -46,6 +48,14 @@ def configure_logs(level: int = logging.INFO) -> None:
 
 def _as_library_event(_logger: object, _level: str, entry: EventDict) -> EventDict:
     return {**entry, "event": "library", "message": entry["event"]}
+
+
+def _as_text(_logger: object, _level: str, entry: EventDict) -> EventDict:
+    """The renderer shows any other value by its `repr`, which escapes by itself."""
+    return {
+        key: (harmless if key == "exception" else escaped)(value) if isinstance(value, str) else value
+        for key, value in entry.items()
+    }
 
 
 def _message_first(_logger: object, _level: str, entry: EventDict) -> EventDict:

@@ -1,6 +1,7 @@
 """The commands and their options. Each imports its work only when called, so that `--help` stays quick."""
 
 import gc
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ import typer
 
 from autoscaler import __version__
 from autoscaler.cli.failure import Failure
+from autoscaler_node.escaping import harmless
 
 app = typer.Typer(
     help="Grow and shrink pools of cloud VMs that run ClearML tasks.",
@@ -377,8 +379,11 @@ def sandbox(
 def main() -> None:
     # Importing a cloud's SDK makes millions of lasting objects, and the collector took 40% of that time.
     gc.set_threshold(50_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="autoscaler")
     except Failure as failure:
-        print(failure, file=sys.stderr)
+        print(harmless(str(failure)), file=sys.stderr)
         sys.exit(failure.status)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autoscaler.cli.plan_report import Diff, Heading, Lines, Part, Table, parts
-from autoscaler.cli.tables import harmless
+from autoscaler_node.escaping import escaped, harmless
 
 SIZE_LIMIT = 65_000
 """GitHub takes 65,536 characters. Counted in bytes, with room for a line of the workflow's own."""
@@ -50,7 +50,7 @@ def _blocks(report: Sequence[Part], most_rows: int, most_diff_lines: int) -> Ite
                 lines = harmless(text).split("\n")
                 shown = "\n".join(map(_clipped, lines[:most_diff_lines]))
                 fence = _ticks(shown, least=3)
-                yield f"<details><summary><code>{html.escape(_clipped(harmless(title)))}</code></summary>"
+                yield f"<details><summary><code>{html.escape(_clipped(escaped(title)))}</code></summary>"
                 yield f"{fence}diff\n{shown}\n{fence}"
                 yield from _left_out(len(lines) - most_diff_lines, "lines")
                 yield "</details>"

@@ -9,7 +9,8 @@ from typing import Any
 
 from rich.console import Console
 
-from autoscaler.cli.tables import harmless, table, type_name
+from autoscaler.cli.tables import table, type_name
+from autoscaler_node.escaping import escaped, harmless
 
 _NEVER_FOLDED = 100_000
 
@@ -48,14 +49,14 @@ def as_text(result: dict[str, Any]) -> str:
             case Heading(text):
                 texts.append(f"\n{text}:")
             case Lines(lines):
-                texts += lines
+                texts += map(escaped, lines)
             case Table(headings, rows):
                 out = io.StringIO()
                 Console(file=out, width=_NEVER_FOLDED, height=1, color_system=None).print(table(headings, rows))
                 texts += [line.rstrip() for line in out.getvalue().splitlines()]
             case Diff(title, text):
-                texts += [title, text]
-    return harmless("\n".join(texts).lstrip("\n"))
+                texts += [escaped(title), harmless(text)]
+    return "\n".join(texts).lstrip("\n")
 
 
 def parts(result: dict[str, Any]) -> Iterator[Part]:

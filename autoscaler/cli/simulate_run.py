@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 import json
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ from autoscaler.cli.failure import BAD_INPUT, Failure, unknown_name
 from autoscaler.cli.setup import connect, loaded
 from autoscaler.cli.simulate import Options
 from autoscaler.cli.simulate_workers import replay_each
-from autoscaler.cli.tables import console, harmless, table
+from autoscaler.cli.tables import console, table
 from autoscaler.config import Config, format_duration, parse_duration
 from autoscaler.simulation.history import History, TooManyTasks, read_history
 from autoscaler.simulation.outcome import Job
@@ -111,11 +110,8 @@ def _write(path: Path, text: str) -> None:
 
 
 def _print(result: Result) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name may not fit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
     out = console()
-    out.print(harmless(wording.headline(result)), end="\n\n")
+    out.print(wording.headline(result), end="\n\n")
     for shown in (wording.pools_table(result.summary), *([wording.sweep_table(result)] if result.sweep else [])):
         grid = table([heading.upper() for heading in shown.headings], shown.rows)
         cramped = out.measure(grid).maximum >= out.width
@@ -127,6 +123,6 @@ def _print(result: Result) -> None:
         out.print(grid)
         out.print()
     for warning in wording.warnings(result):
-        out.print(harmless(warning), style="yellow")
+        out.print(warning, style="yellow")
     for note in wording.notes(result):
-        out.print(harmless(note))
+        out.print(note)

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from autoscaler.cli.setup import fail_on, loaded, look
-from autoscaler.cli.tables import console, harmless, table, type_name
+from autoscaler.cli.tables import console, table, type_name
 from autoscaler.config import format_duration
 from autoscaler.insight.status import describe_fleet, queue_depths, seen_from_outside
+from autoscaler.planning.states import Reason
 from autoscaler.planning.vm import QUIET_AFTER_S
 from autoscaler.review.saved_snapshot import save
+from autoscaler_node.escaping import harmless
 
 EVENTS_SHOWN = 10
 
@@ -79,14 +81,14 @@ def _print(status: dict[str, Any]) -> None:
         out.print()
     for drift in status["drift"]:
         kind = "Drift" if drift["values"] else "Warning"
-        out.print(harmless(f"{kind} in pool {drift['pool']}: {drift['message']}"), style="yellow")
+        out.print(f"{kind} in pool {drift['pool']}: {drift['message']}", style="yellow")
     if status["events"]:
         events = [
             (
                 time.strftime("%b %d %H:%M:%S", time.localtime(e["at"])),
                 e["kind"],
                 e["vm"] or e["pool"],
-                _last_line(e["message"]),
+                _last_line(e["message"]) if e["code"] == Reason.BOOT_FAILED else e["message"],
             )
             for e in status["events"]
         ]
@@ -125,4 +127,5 @@ def _doing(vm: dict[str, Any]) -> str:
 
 
 def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+    """Of a failed step's output, which `autoscaler logs` has in full."""
+    return harmless(text).strip().rpartition("\n")[2]

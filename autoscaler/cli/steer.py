@@ -10,6 +10,7 @@ from autoscaler.cli.failure import unknown_name
 from autoscaler.cli.setup import connect, fail_on, loaded, look
 from autoscaler.config import Config
 from autoscaler.controller.lease import is_alive
+from autoscaler_node.escaping import escaped
 
 
 def ask_drain(path: Path, target: str) -> None:
@@ -30,7 +31,7 @@ def ask_drain(path: Path, target: str) -> None:
             print(f"Any VMs that pool {target} has now will go when their tasks end. Later ones are not affected.")
         else:
             board.ask_drain(DrainRequest(vm=vms[target]))
-            print(f"VM {vms[target]} will go when its tasks end.")
+            print(f"VM {escaped(vms[target])} will go when its tasks end.")
         _warn_if_nobody_listens(record, server)
 
 
@@ -59,7 +60,7 @@ def ask_resume(path: Path, pool: str | None) -> None:
         # A pause outlasts its pool's entry in the config.
         paused = sorted(name for name in record.paused if pool in (None, name))
         for name in paused if paused or pool is None else _pools(config, pool):
-            print(f"Pool {name} {'is no longer paused' if board.resume(name) else 'was not paused'}.")
+            print(f"Pool {escaped(name)} {'is no longer paused' if board.resume(name) else 'was not paused'}.")
         if record.down and pool:
             print(f"Fleet {config.fleet} is still down: `autoscaler resume` with no pool ends that.", file=sys.stderr)
         elif record.down:

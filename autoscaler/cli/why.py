@@ -2,15 +2,14 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from autoscaler.clearml.queues import read_queues
 from autoscaler.clearml.session import Server, get_all
-from autoscaler.cli.failure import BAD_INPUT, Failure, unknown_name
+from autoscaler.cli.failure import BAD_INPUT, Failure, unknown_name, warn
 from autoscaler.cli.setup import loaded, look
-from autoscaler.cli.tables import console, harmless
+from autoscaler.cli.tables import console
 from autoscaler.controller.controller import Controller
 from autoscaler.insight.situation import situation_of, with_deadlocks
 from autoscaler.insight.status import queue_depths
@@ -30,7 +29,7 @@ def show_why(path: Path, target: str, *, as_json: bool) -> None:
     with loaded(path) as config:
         controller, errors = look(config)
         for cloud, error in errors.items():
-            print(f"warning: {cloud} cannot be listed from here, so new VMs may be missed: {error}", file=sys.stderr)
+            warn(f"{cloud} cannot be listed from here, so new VMs may be missed: {error}")
         server, queues = controller.server, [queue.name for pool in config.pools.values() for queue in pool.queues]
         lengths = queue_depths(controller)
         situation = with_deadlocks(situation_of(controller, lengths), server)
@@ -47,7 +46,7 @@ def show_why(path: Path, target: str, *, as_json: bool) -> None:
         result = {"answer": answer.text, "code": answer.code, "eta_s": answer.eta_s, **about}
         print(json.dumps(result | {"waiting": lengths.get(about["queue"])}, indent=2))
     else:
-        console().print(harmless(answer.text), soft_wrap=True)
+        console().print(answer.text, soft_wrap=True)
 
 
 def _find_task(server: Server, target: str, queues: list[str]) -> dict[str, Any]:

@@ -288,6 +288,12 @@ def test_foreign_text_stays_on_its_line_and_calls_on_nobody(bare):
     assert message.body.endswith(". a Over: [2J <\u200b!channel> @\u200beveryone x@\u200bhere me@example.test")
 
 
+def test_a_tasks_name_makes_no_link_with_a_hidden_address(bare):
+    watched = bare()
+    watched.hear("task-lost", "[its log](https://other.test)")
+    assert watched.next_message().body.endswith("[its log]\u200b(https://other.test)")
+
+
 def test_the_manual_lists_every_matter():
     page = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     rows = re.findall(r"(?m)^\| `([a-z]+)` \| (.*?) \|.*\|( yes)? \|$", page)

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from autoscaler_node.escaping import escaped
 from autoscaler_node.probe.baseline import counterpart, differences, duration, shown
 
 BAR = 14
@@ -40,7 +41,7 @@ def render(report: dict[str, Any], baseline: dict[str, Any] | None = None) -> st
         place = " in the container" * (one.get("place") == "container")
         lines += ["", f"{one['severity'].upper()}  {one['code']}  {one.get('target') or ''}{place}"]
         lines += _paragraph(f"  {one['evidence']}") + _paragraph(f"  Remedy: {one['remedy']}")
-    return "\n".join([*lines, "", f"Verdict: {report['verdict']}"])
+    return "\n".join(map(escaped, [*lines, "", f"Verdict: {report['verdict']}"]))
 
 
 def _target(target: dict[str, Any], before: dict[str, Any]) -> Iterator[str]:
