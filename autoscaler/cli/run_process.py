@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 
 def serve(path: Path, hangups: ReloadSignal) -> None:
-    with loaded(path, logs=True) as config:
+    with loaded(path, strict=True, logs=True) as config:
         check_user_data(config)
         post = Post(config)
         tenure = Tenure(post)

@@ -19,7 +19,7 @@ PREFIX = "2-"
 
 def settings_key(heartbeat: Heartbeat | None) -> str:
     """The fleet's key, or a new one if the heartbeat has none."""
-    return getattr(heartbeat, "settings_key", None) or secrets.token_hex(32)
+    return (heartbeat and heartbeat.settings_key) or secrets.token_hex(32)
 
 
 def encrypt_tag(tag: str, key: str) -> str:

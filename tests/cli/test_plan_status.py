@@ -132,8 +132,9 @@ def saving(tmp_path, make_world, command):
 
 
 def with_secret(secret):
+    options = {"tags": {"key": "${SECRET}"}}
     agent = {"env": {"A": secret, "B": "${SECRET}"}, "init_script": "login ${SECRET}"}
-    return {"agent": agent, "clouds": {"aws": AWS | {"tags": {"key": "${SECRET}"}}}}
+    return {"agent": agent, "machines": [{"cloud": "aws", "type": "g5.xlarge", "options": options}]}
 
 
 def test_a_saved_status_is_the_same_whatever_the_secrets_are(saving, monkeypatch):
@@ -143,7 +144,7 @@ def test_a_saved_status_is_the_same_whatever_the_secrets_are(saving, monkeypatch
     reasons, [note] = plan(with_secret("hunter2"), file)
     assert (reasons, "pool gpu" in note) == ([], True)
     texts, hidden = [file.read_text()], [world.controller.fleet.settings_key]
-    hidden += [*world.controller.fleet.settings.values()][0].split("-")[1:3]
+    hidden += next(iter(world.controller.fleet.settings.values())).split("-")[1:3]
 
     monkeypatch.setenv("SECRET", "hunter3")
     texts.append(save(with_secret("hunter3")).read_text())

@@ -1,4 +1,4 @@
-"""The settings tag on a VM tells nothing without the fleet's key, and neither an upgrade nor a lost key replaces VMs."""
+"""A VM's settings tag tells nothing without the fleet's key, and neither an upgrade nor a lost key replaces VMs."""
 
 import re
 

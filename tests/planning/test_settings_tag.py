@@ -5,6 +5,23 @@ from autoscaler.planning.settings_tag import settings_tags, what_changed
 from tests.support.configs import AWS, make_config
 
 MACHINE = {"cloud": "aws", "type": "g5.xlarge"}
+WITH_VARIABLES = {
+    "docker": {
+        "image": "python:3.12",
+        "arguments": "--shm-size 4g -e HF_TOKEN=${SECRET}",
+        "pre_pull": ["redis:7"],
+        "registries": [{"host": "registry.test", "user": "bot", "password": "${SECRET}"}],
+    },
+    "conda": {"channels": ["conda-forge"]},
+    "cuda": "12.4",
+    "package_index": "https://bot:${SECRET}@index.test/simple",
+    "proxy": "http://proxy.test:3128",
+    "no_proxy": ["index.test"],
+    "env": {"A": "${SECRET}", "B": "1"},
+    "git": {"user": "bot", "password": "${SECRET}"},
+    "conf": "sdk.metrics.file_history_size = 5\n",
+    "init_script": "echo ${SECRET}\n",
+}
 
 
 def tag(folder, machine=None, **settings):
@@ -25,6 +42,11 @@ def test_the_tag_never_changes(tmp_path):
         )
         == "1-85e4a8e9-42bd080b-230b6b87-b94501fc"
     )
+
+
+def test_nor_does_that_of_an_agent_with_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    assert tag(tmp_path, agent=WITH_VARIABLES) == "1-0d57eaed-9bf9b7fe-4f29071a-b94501fc"
 
 
 def test_a_new_default_changes_nothing(tmp_path):
