@@ -35,13 +35,15 @@ def show_cost(
     with loaded(path, offline=True) as config:
         zone = ZoneInfo(config.timezone)
         today = datetime.fromtimestamp(time.time(), zone).date()
-        last = _day("--until", until, today) if until else today
-        first = _day("--since", since, today) if since else last.replace(day=1)
+        store = Store.copy_of(config.state, config.fleet)
+        counted_until = store.metered_until()
+        # Costs are counted on the server's clock, which may be ahead of this machine's.
+        newest = max(today, datetime.fromtimestamp(counted_until or 0, zone).date())
+        last = _day("--until", until, today) if until else newest
+        first = _day("--since", since, today) if since else (last if until else today).replace(day=1)
         if first > last:
             raise Failure(BAD_INPUT, f"--since {first} is after {last}")
-        store = Store.copy_of(config.state, config.fleet)
         spend = {one: usage for one, usage in store.spend(first.isoformat()).items() if one.day <= last.isoformat()}
-        counted_until = store.metered_until()
     rows = summarize(spend, groups)
     if counted_until is None:
         where = " They are kept where `run` runs." if isinstance(config.state, Path) else ""

@@ -24,7 +24,7 @@ from autoscaler.simulation.trace import LONGEST_DAYS, BadTrace, Trace, same_spel
 
 def simulate(options: Options, trace: Trace | None) -> None:
     boot_s = _seconds("--boot", options.boot)
-    with loaded(options.config, offline=trace is not None) as config:
+    with loaded(options.config, offline=trace is not None, strict=True) as config:
         try:
             wanted = [Variant({}, config), *variants(config, options.sweeps)]
         except BadSweep as error:

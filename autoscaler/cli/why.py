@@ -33,6 +33,9 @@ def show_why(path: Path, target: str, *, as_json: bool) -> None:
         server, queues = controller.server, [queue.name for pool in config.pools.values() for queue in pool.queues]
         lengths = queue_depths(controller)
         situation = with_deadlocks(situation_of(controller, lengths), server)
+        if target not in queues:
+            # A queue that was renamed on the server answers to both names.
+            target = next((name for name, queue in controller.queues.items() if queue.name == target), target)
         about: dict[str, Any] = {"task": None, "queue": target, "position": None}
         if target in queues:
             answer = why_queue_waits(situation, target)
@@ -68,7 +71,8 @@ def _about_task(controller: Controller, situation: Situation, task: dict[str, An
     """Fills in `about`."""
     server, queue_id = controller.server, task.get("execution", {}).get("queue")
     rows = get_all(server, "queues", id=[queue_id], only_fields=["id", "name", "entries"]) if queue_id else []
-    queue = rows[0]["name"] if rows else None
+    ours = next((name for name, one in controller.queues.items() if one.id == queue_id), None)
+    queue = ours or (rows[0]["name"] if rows else None)
     about.update(task=task["id"], queue=queue)
     if task["status"] == "in_progress":
         return Answer("running", f"it is running on {task.get('last_worker') or 'the machine that started it'}")
@@ -83,7 +87,7 @@ def _about_task(controller: Controller, situation: Situation, task: dict[str, An
             "in-no-queue", "it has left its queue, and no worker has started it; if that lasts, enqueue it again"
         )
     about["position"] = line.index(task["id"]) + 1
-    if queue not in controller.queues:
+    if not ours:
         return _not_ours(queue, situation.config.fleet)
     return why_task_waits(situation, queue, about["position"])
 

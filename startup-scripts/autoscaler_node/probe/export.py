@@ -40,12 +40,7 @@ sys.meta_path.insert(0, Loader())
 
 def one_file(ending: str) -> str:
     """`ending` is the program, which can import the probe's modules."""
-    files = [
-        PACKAGE / "__init__.py",
-        PACKAGE / "escaping.py",
-        PACKAGE / "route.py",
-        *sorted(PACKAGE.glob("probe/*.py")),
-    ]
+    files = [PACKAGE / f"{name}.py" for name in ("__init__", "escaping", "route")] + sorted(PACKAGE.glob("probe/*.py"))
     parts = [_HEAD]
     for file in files:
         if file.stem not in ("__main__", "export"):
