@@ -57,8 +57,8 @@ class Orders:
         token = self._server.call("auth.login", expiration_sec=lifetime)["token"]
         batch = self._config.clouds[machine.cloud].provider_class.launch_limit
         more_tags = {}
-        if settings := self._settings.get((offer.pool, offer.machine)):
-            more_tags[SETTINGS_TAG] = encrypt_tag(settings, settings_key) if settings_key else settings
+        if settings_key and (settings := self._settings.get((offer.pool, offer.machine))):
+            more_tags[SETTINGS_TAG] = encrypt_tag(settings, settings_key)
         if probe_only := self._probe_only.get(offer.pool):
             more_tags[DEADLINE_TAG] = str(int(self._server.now() + REPLAY_FOR_S + probe_only.lifetime_s))
         for done in range(0, launch.count, batch):
