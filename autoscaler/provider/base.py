@@ -142,6 +142,13 @@ class Provider(ABC, Generic[SettingsT, OptionsT]):
         """Finish what a crash left half done. `run` calls it after each listing; `plan` and `status` do not."""
         return
 
+    def doubt(self) -> str | None:
+        """What to tell the user of VMs that the last `list` left out because they may or may not be ours.
+
+        It makes no call. Such a VM is never used or terminated, so name it, and say what to do.
+        """
+        return None
+
     def console(self, instance_id: str) -> str | None:
         """The end of the VM's boot output, if the cloud keeps it."""
         return None

@@ -1,9 +1,9 @@
-"""One launch into a user's scale set: a write that opens a ledger entry and grows the set, and one that closes it."""
+"""One launch into a user's scale set: a write that opens a ledger entry and grows the set, and those that record it."""
 
 from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from autoscaler.provider import (
@@ -21,8 +21,9 @@ from autoscaler.provider import (
 from autoscaler_azure.adopted_checks import conflicts
 from autoscaler_azure.errors import Missing, Outdated, nothing_definite
 from autoscaler_azure.ledger import Entry, check_room, pruned, tags_with
-from autoscaler_azure.reading import Reading, read_set
-from autoscaler_azure.resources import Json, ScaleSet
+from autoscaler_azure.ownership import SetReader
+from autoscaler_azure.reading import Reading
+from autoscaler_azure.resources import Json, Member, ScaleSet
 from autoscaler_azure.settings import AzureOptions
 
 if TYPE_CHECKING:
@@ -44,11 +45,27 @@ class Turn:
     steps: int = 0
 
 
-def close_entry(arm: "Arm", reading: Reading, entry: Entry) -> None:
-    """Name the entry's members, and take our script, with its secrets, out of the model. The capacity is not sent."""
-    closed = entry.closed([member.mark for member in reading.members_of(entry)])
-    ledger = [closed if other is entry else other for other in reading.ledger]
-    arm.update_set(reading.scale_set, {"tags": tags_with(reading.scale_set, ledger), **_custom_data(IDLE_SCRIPT)})
+def record(arm: "Arm", reading: Reading, entry: Entry) -> Entry:
+    """Write down what is known of the open entry, and return it as it then stands. The capacity is not sent."""
+    if reading.can_close(entry):
+        # Our script, with its secrets, leaves the model.
+        recorded, changes = reading.closed(entry), _custom_data(IDLE_SCRIPT)
+    elif len(reading.proven) == entry.count and not entry.proven:
+        # Not sooner, as this write moves the ETag and cancels our operation, which are the proof of the rest.
+        recorded, changes = replace(entry, proven=sorted(reading.proven)), {}
+    else:
+        return entry
+    ledger = [recorded if other is entry else other for other in reading.ledger]
+    arm.update_set(reading.scale_set, {"tags": tags_with(reading.scale_set, ledger), **changes})
+    return recorded
+
+
+def doubt_about(set_name: str, members: Sequence[Member]) -> str:
+    return (
+        f"the scale set {set_name} was changed while the autoscaler grew it, so it cannot tell whose these members "
+        f"are: {', '.join(member.name for member in members)}. They take no task and go on being billed, and it will "
+        "never delete them. Delete those that are not yours"
+    )
 
 
 def refuse_conflicts(arm: "Arm", scale_set: ScaleSet, machine: Machine[AzureOptions]) -> None:
@@ -57,11 +74,12 @@ def refuse_conflicts(arm: "Arm", scale_set: ScaleSet, machine: Machine[AzureOpti
 
 
 class AdoptedLaunch:
-    def __init__(self, arm: "Arm", set_name: str, request: LaunchRequest[AzureOptions], turn: Turn) -> None:
+    def __init__(self, arm: "Arm", reader: SetReader, request: LaunchRequest[AzureOptions], turn: Turn) -> None:
         self._turn = turn
         self._turn_seen_at = self._turn_stalled_for = 0
         self._arm = arm
-        self._set = set_name
+        self._reader = reader
+        self._set = reader.name
         self._request = request
         self._operation: str | None = None
         self._launched: Sequence[Instance] = []
@@ -102,13 +120,14 @@ class AdoptedLaunch:
     def _advance(self) -> Sequence[Instance] | Pending:
         self._steps += 1
         with nothing_definite() if self._grown or self._in_doubt else nullcontext():
-            reading = read_set(self._arm, self._set)
+            reading = self._reader.read()
         entry = next((entry for entry in reading.ledger if entry.key == self._request.key), None)
         # After somebody else's write, the next step starts from a new reading.
         with suppress(Outdated):
             if entry:
                 self._grown = True
-                if entry.marks is not None or self._close(reading, entry):
+                entry = self._record(reading, entry) if entry.marks is None else entry
+                if entry.marks is not None:
                     return self._outcome(reading, entry)
             elif self._grown:
                 raise Unclear(f"the scale set {self._set} was grown, and its tags do not show it: who replaced them?")
@@ -117,7 +136,7 @@ class AdoptedLaunch:
         return Pending(_QUICK_PAUSE if self._steps <= _QUICK_STEPS else _SLOW_PAUSE, sent=self._grown or self._in_doubt)
 
     def _grow_when_calm(self, reading: Reading) -> None:
-        if (earlier := reading.open_entry) and self._close(reading, earlier):
+        if (earlier := reading.open_entry) and self._record(reading, earlier) is not earlier:
             return
         if unrest := reading.unrest:
             self._wait(unrest)
@@ -131,6 +150,7 @@ class AdoptedLaunch:
             count=request.count,
             capacity=scale_set.capacity + request.count,
             newest_before=max((member.created_at or 0 for member in reading.members), default=0),
+            etag=scale_set.etag or "",
         )
         ledger = pruned(reading.ledger, reading.members, scale_set.read_at)
         check_room(scale_set, ledger, entry)
@@ -142,13 +162,16 @@ class AdoptedLaunch:
         self._in_doubt = True
         self._operation = self._arm.update_set(scale_set, changes).operation
         self._grown = True
+        self._reader.follow(request.key, self._operation)
+        # The next change to the set may spoil the proof, so it is sought at once.
+        with suppress(Throttled), nothing_definite():
+            reading = self._reader.read()
+            if (opened := reading.open_entry) and not reading.can_close(opened):
+                record(self._arm, reading, opened)
 
-    def _close(self, reading: Reading, entry: Entry) -> bool:
-        if not reading.can_close(entry):
-            return False
+    def _record(self, reading: Reading, entry: Entry) -> Entry:
         with nothing_definite() if self._grown else nullcontext():
-            close_entry(self._arm, reading, entry)
-        return True
+            return record(self._arm, reading, entry)
 
     def _outcome(self, reading: Reading, entry: Entry) -> Sequence[Instance]:
         members = reading.members_of(entry)
@@ -162,6 +185,8 @@ class AdoptedLaunch:
             started = [member for member in members if member.state not in ended and not member.failed_to_start]
             self._launched = [reading.instance(entry, member) for member in started]
             failure = None if self._launched else failed[0].failure if failed else self._operation_failure()
+        if not self._launched and (doubted := entry.doubted_among(reading.members)):
+            raise NoCapacity(doubt_about(self._set, doubted))
         if failure:
             raise NoCapacity(str(failure)) if isinstance(failure, Unclear | Throttled) else failure
         return self._launched
@@ -169,7 +194,7 @@ class AdoptedLaunch:
     def _operation_failure(self) -> ProviderError | None:
         with suppress(Missing):
             if self._operation and (outcome := self._arm.outcome(self._operation)):
-                return outcome.failure
+                return None if outcome.code == "OperationPreempted" else outcome.failure
         return None
 
 

@@ -8,7 +8,7 @@ import json
 import zlib
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 
 from autoscaler.provider import TAG_PREFIX, InvalidRequest, QuotaExceeded
 from autoscaler_azure.resources import Member, ScaleSet, mark
@@ -37,9 +37,33 @@ class Entry:
     """What we wrote."""
     newest_before: float = 0
     """When the newest member that was already there had been created."""
+    etag: str = ""
+    """The one that we wrote under. The first release kept none."""
+    proven: list[str] = field(default_factory=list)
+    """All the members of an open entry, written down while the set still shows that they are ours."""
+    until: float = 0
+    """A closed entry may also have made members that it does not name, between `newest_before` and this time."""
+    alone: bool = False
+    """Whether nobody else changed the set until then, so that any such member is ours."""
 
-    def closed(self, marks: Sequence[str]) -> "Entry":
-        return Entry(self.key, self.tags, self.opened_at, list(marks))
+    def members_among(self, members: Sequence[Member]) -> list[Member]:
+        marks = self.marks or []
+        return [member for member in members if member.mark in marks or (self.alone and self._spans(member))]
+
+    def doubted_among(self, members: Sequence[Member]) -> list[Member]:
+        marks = self.marks or []
+        return [member for member in members if member.mark not in marks and not self.alone and self._spans(member)]
+
+    def later_changes(self, scale_set: ScaleSet) -> int | None:
+        """How often the set has changed since our write, by its ETag, which is a counter. None if it does not tell."""
+        if not self.etag:
+            # Where nothing is evicted, an unchanged capacity is the best evidence that such an entry can have.
+            return 1 if scale_set.capacity == self.capacity and not scale_set.spot else None
+        before, now = self.etag.strip('"'), (scale_set.etag or "").strip('"')
+        return int(now) - int(before) - 1 if before.isdecimal() and now.isdecimal() else None
+
+    def _spans(self, member: Member) -> bool:
+        return self.newest_before < (member.created_at or 0) <= self.until
 
 
 def read_ledger(scale_set: ScaleSet) -> list[Entry]:
@@ -78,6 +102,11 @@ def check_room(scale_set: ScaleSet, ledger: Sequence[Entry], entry: Entry) -> No
 
 def pruned(ledger: Sequence[Entry], members: Sequence[Member], now: float) -> list[Entry]:
     """`members` must be complete. An entry outlasts its members for as long as its launch could be replayed."""
-    present = {member.mark for member in members}
-    entries = [entry.closed([one for one in entry.marks or [] if one in present]) for entry in ledger]
-    return [entry for entry in entries if entry.marks or now - entry.opened_at < REPLAYED_WITHIN_S]
+    entries = []
+    for entry in ledger:
+        kept = Entry(entry.key, entry.tags, entry.opened_at, [member.mark for member in entry.members_among(members)])
+        if entry.doubted_among(members):
+            kept = replace(kept, newest_before=entry.newest_before, until=entry.until)
+        if kept.marks or kept.until or now - entry.opened_at < REPLAYED_WITHIN_S:
+            entries.append(kept)
+    return entries

@@ -115,6 +115,9 @@ class AzureProvider(Provider[AzureSettings, AzureOptions]):
         if isinstance(form := self._start_call(), AdoptedSet):
             form.tidy()
 
+    def doubt(self) -> str | None:
+        return form.doubt() if isinstance(form := self._form, AdoptedSet) else None
+
     def lookup(self, ids: Collection[str]) -> Sequence[Instance]:
         return self._start_call().lookup(ids) if ids else []
 

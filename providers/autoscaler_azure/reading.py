@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from autoscaler.provider import Instance, InvalidRequest
-from autoscaler_azure.errors import Missing
-from autoscaler_azure.ledger import CREATED_WITHIN_S, Entry, read_ledger
+from autoscaler.provider import Instance
+from autoscaler_azure.ledger import CREATED_WITHIN_S, Entry
 from autoscaler_azure.resources import Member, ScaleSet
 
-if TYPE_CHECKING:
-    from autoscaler_azure.arm import Arm
+# Between the clock that dates Azure's answers and the one that dates its VMs.
+_SKEW_S = 10
 
 
 @dataclass(frozen=True)
@@ -18,6 +16,8 @@ class Reading:
     scale_set: ScaleSet
     members: Sequence[Member]
     ledger: Sequence[Entry]
+    proven: frozenset[str] = frozenset()
+    """The marks of the members that the open entry is known to have made, also of those that have gone since."""
 
     @property
     def open_entry(self) -> Entry | None:
@@ -39,37 +39,49 @@ class Reading:
         return None
 
     def members_of(self, entry: Entry) -> list[Member]:
-        if entry.marks is not None:
-            return [member for member in self.members if member.mark in entry.marks]
-        if len(self.members) < self.scale_set.capacity > entry.capacity and not self._is_overdue(entry):
-            # Somebody else has grown it too, and the members that show so far may be theirs.
-            return []
-        ends_at = entry.opened_at + CREATED_WITHIN_S
-        new = [member for member in self.members if entry.newest_before < (member.created_at or 0) <= ends_at]
-        # The ETag proves that any other growth came after ours.
-        new.sort(key=lambda member: (member.created_at, len(member.handle), member.handle))
-        return [member for member in new[: entry.count] if member.id]
+        if entry.marks is None:
+            return [member for member in self.members if member.mark in self.proven]
+        return entry.members_among(self.members)
+
+    def created_since(self, entry: Entry) -> list[Member]:
+        """Oldest first."""
+        since = max(entry.newest_before, entry.opened_at - _SKEW_S)
+        new = [member for member in self.members if member.id and (member.created_at or 0) > since]
+        return sorted(new, key=lambda member: (member.created_at, len(member.handle), member.handle))
 
     def can_close(self, entry: Entry) -> bool:
         """Whether all of an open entry's members show, and have taken their script from the model."""
         members = self.members_of(entry)
         if self.scale_set.busy or any(member.provisioning == "creating" for member in members):
             return False
-        described = [member for member in self.members if member.id and member.created_at]
-        return len(members) == entry.count or len(described) >= self.scale_set.capacity or self._is_overdue(entry)
+        return len(members) >= entry.count or self._shows_all or self.is_overdue(entry)
 
-    def _is_overdue(self, entry: Entry) -> bool:
+    def is_overdue(self, entry: Entry) -> bool:
         return self.scale_set.read_at > entry.opened_at + CREATED_WITHIN_S
+
+    def closed(self, entry: Entry) -> Entry:
+        """The open entry with its members named, and with the span of time in which it may have made others."""
+        named = Entry(entry.key, entry.tags, entry.opened_at, sorted(self.proven))
+        new, until = self.created_since(entry), entry.opened_at + CREATED_WITHIN_S
+        is_short = len(self.proven) < entry.count
+        # A member that went just as we wrote the capacity is replaced, so our write can make more than it asked for.
+        may_be_over = len(self.members) - len(new) < entry.capacity - entry.count
+        if not (is_short or may_be_over):
+            return named
+        if is_short and not self._shows_all:
+            alone = entry.later_changes(self.scale_set) == 0
+            until = self.scale_set.read_at if alone else until
+            return replace(named, newest_before=entry.newest_before, until=until, alone=alone)
+        others = [member.created_at or 0 for member in new if member.mark not in self.proven]
+        if newest := max((moment for moment in others if moment <= until), default=0):
+            return replace(named, newest_before=entry.newest_before, until=newest)
+        return named
+
+    @property
+    def _shows_all(self) -> bool:
+        return sum(bool(member.id and member.created_at) for member in self.members) >= self.scale_set.capacity
 
     def instance(self, entry: Entry, member: Member) -> Instance:
         instance = member.instance()
         spot = self.scale_set.spot if self.scale_set.uniform else instance.spot
         return replace(instance, tags=entry.tags, type=instance.type or self.scale_set.size, spot=spot)
-
-
-def read_set(arm: "Arm", name: str) -> Reading:
-    try:
-        scale_set = arm.scale_set(name)
-    except Missing as error:
-        raise InvalidRequest(f"{error} (check scale_set and resource_group)") from error
-    return Reading(scale_set, arm.members(name, uniform=scale_set.uniform), read_ledger(scale_set))

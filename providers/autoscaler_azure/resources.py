@@ -22,6 +22,10 @@ def dig(data: Any, path: str) -> Any:
     return data
 
 
+def moment(timestamp: str | None) -> float | None:
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
+
+
 def mark(vm_id: str) -> str:
     """64 bits that stand for a `vmId` where room is short."""
     return hashlib.sha256(vm_id.encode()).hexdigest()[:16]
@@ -38,6 +42,8 @@ class Accepted:
 class Outcome:
     failure: ProviderError | None
     code: str = ""
+    ended_at: float | None = None
+    """None if a later operation cut it short."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +117,7 @@ class Member(Resource):
 
     @property
     def created_at(self) -> float | None:
-        created = self.get("timeCreated")
-        return datetime.fromisoformat(created).timestamp() if created else None
+        return moment(self.get("timeCreated"))
 
     @property
     def state(self) -> InstanceState:

@@ -82,7 +82,12 @@ class FakeAzure:
         """Whether new VMs start `hidden`: missing from every read."""
         self.creation_error = None
         """The code with which the creation of new VMs fails, after it was accepted."""
+        self.never_made = 0
+        """So many of the next members that a set is grown by never appear, though its capacity counts them."""
+        self.etag_drift = 0
+        """How far a set's ETag moves by itself after a growth. Azure's own work on members is known to move it."""
         self.clock = time.time
+        self._last_moment = 0
         self._operations = {}
         self._planned = []
         self._retry_after = None
@@ -125,11 +130,20 @@ class FakeAzure:
         with self._lock:
             scale_set = self.sets[name]
             scale_set.body["sku"]["capacity"] += count
-            scale_set.version += 1
+            self._note_write(scale_set)
             members = [self._add_member(scale_set) for _ in range(count)]
             for member in members:
-                member.state = "running"
+                member.state, member.foreign = "running", True
             return members
+
+    def scale_in(self, count, name="theirs"):
+        """As when the owner or an autoscale rule lowers the capacity: the newest members go, in one write."""
+        with self._lock:
+            scale_set = self.sets[name]
+            for member in self._members(scale_set)[-count:]:
+                member.deleted = True
+                scale_set.body["sku"]["capacity"] -= 1
+            self._note_write(scale_set)
 
     def living(self):
         return [vm for vm in self.instances.values() if not vm.deleted]
@@ -154,6 +168,9 @@ class FakeAzure:
 
     def before_next(self, action, interfere):
         self._planned.append((action, interfere))
+
+    def forget_plans(self):
+        self._planned.clear()
 
     def finish_operations(self):
         with self._lock:
@@ -200,7 +217,17 @@ class FakeAzure:
             if not operation.done:
                 operation.polls_left -= 1
                 if operation.polls_left <= 0:
-                    operation.done, operation.error = True, operation.finish()
+                    operation.done, operation.error, operation.ended_at = True, operation.finish(), self._moment()
+
+    def _moment(self):
+        self._last_moment = max(self.clock(), self._last_moment + 0.001)
+        return self._last_moment
+
+    def _note_write(self, scale_set):
+        scale_set.version += 1
+        for operation in scale_set.operations:
+            if not (operation.done or operation.preempted_at):
+                operation.preempted_at = self._moment()
 
     def _begin(self, finish, scale_set=None):
         operation = Operation(self.operation_polls, finish)
@@ -228,8 +255,7 @@ class FakeAzure:
         return next((vm for vm in self.living() if vm.name == name and not vm.scale_set.uniform), None)
 
     def _add_vm(self, name, scale_set, body, size, user_data, instance_id):
-        created_at = max([self.clock(), *(vm.created_at + 0.001 for vm in self.instances.values())])
-        vm = Vm(name, scale_set, body, size, created_at, user_data, self.hide_new, instance_id)
+        vm = Vm(name, scale_set, body, size, self._moment(), user_data, self.hide_new, instance_id)
         self.instances[vm.id] = vm
         return vm
 
@@ -295,14 +321,19 @@ class FakeAzure:
         if "properties" in body:
             scale_set.custom_data = b64decode(body["properties"]["virtualMachineProfile"]["osProfile"]["customData"])
         scale_set.body["sku"] |= body.get("sku", {})
-        scale_set.version += 1
+        self._note_write(scale_set)
         members, wanted = self._members(scale_set), scale_set.body["sku"]["capacity"]
         # The capacity is absolute: Azure deletes whatever is over it, busy or not.
         for vm in members[wanted:] if "sku" in body else []:
             vm.deleted = True
-        new = [self._add_member(scale_set) for _ in range(wanted - len(members) if "sku" in body else 0)]
+        growth = max(0, wanted - len(members)) if "sku" in body else 0
+        skipped = min(growth, self.never_made)
+        self.never_made -= skipped
+        new = [self._add_member(scale_set) for _ in range(growth - skipped)]
         operation = self._begin(self._allocate(new), scale_set)
-        return 200, scale_set.wire(), operation
+        answer = scale_set.wire()
+        scale_set.version += self.etag_drift if growth else 0
+        return 200, answer, operation
 
     def _delete_members(self, call, name):
         scale_set = self._set(name)

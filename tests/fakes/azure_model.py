@@ -27,6 +27,7 @@ ERRORS = {
         "The subscription is not registered to use namespace 'Microsoft.Compute'.",
     ),
     "PreconditionFailed": (412, "Etag provided in the request does not match etag of resource."),
+    "OperationPreempted": (409, "Operation execution has been preempted by a more recent operation."),
     "TooManyRequests": (429, "The server rejected the request because too many requests have been received."),
     "InternalServerError": (500, "An internal execution error occurred. Please retry later."),
     "OSProvisioningTimedOut": (500, "OS Provisioning for the VM did not finish in the allotted time."),
@@ -68,10 +69,17 @@ class Operation:
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     done: bool = False
     error: dict | None = None
+    ended_at: float | None = None
+    preempted_at: float | None = None
+    """A later write to a scale set cancels the operation, and carries its work on."""
 
     def wire(self):
+        if self.preempted_at:
+            error = Refusal("OperationPreempted").error
+            return {"name": self.id, "status": "Canceled", "endTime": _timestamp(self.preempted_at), "error": error}
         status = "InProgress" if not self.done else "Failed" if self.error else "Succeeded"
-        return {"name": self.id, "status": status, **({"error": self.error} if self.error else {})}
+        end = {"endTime": _timestamp(self.ended_at)} if self.done else {}
+        return {"name": self.id, "status": status, **end, **({"error": self.error} if self.error else {})}
 
 
 @dataclass
@@ -120,7 +128,15 @@ class Vm:
     power: str | None = None
     error: dict | None = None
     deleted: bool = False
+    foreign: bool = False
+    """Whether the set's owner asked for it. Nothing on the wire shows this."""
     console: str = "cloud-init finished\n"
+
+    @property
+    def resource_id(self):
+        if self.scale_set.uniform:
+            return f"{self.scale_set.id}/virtualMachines/{self.instance_id}"
+        return f"{COMPUTE}/virtualMachines/{self.name}"
 
     @property
     def zone(self):
@@ -168,7 +184,7 @@ class Vm:
         properties = self.body["properties"] | {
             "vmId": self.id,
             "provisioningState": self.provisioning,
-            "timeCreated": datetime.fromtimestamp(self.created_at, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f0+00:00"),
+            "timeCreated": _timestamp(self.created_at),
             "hardwareProfile": {"vmSize": self.type},
             "osProfile": {k: v for k, v in self.body["properties"]["osProfile"].items() if k != "customData"},
         }
@@ -180,7 +196,10 @@ class Vm:
             properties["instanceView"] = {"statuses": [status, *power]}
         wire = self.body | {"name": self.name, "tags": self.tags, "properties": properties}
         if not self.scale_set.uniform:
-            return wire | {"id": f"{COMPUTE}/virtualMachines/{self.name}"}
+            return wire | {"id": self.resource_id}
         properties.pop("priority", None)
-        resource_id = f"{self.scale_set.id}/virtualMachines/{self.instance_id}"
-        return wire | {"id": resource_id, "instanceId": self.instance_id, "sku": {"name": self.type}}
+        return wire | {"id": self.resource_id, "instanceId": self.instance_id, "sku": {"name": self.type}}
+
+
+def _timestamp(moment):
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f0+00:00")

@@ -117,8 +117,9 @@ def test_growth_by_the_owner_just_after_ours_is_not_claimed(azure, provider):
 
 
 @both_modes
-@pytest.mark.parametrize("lost", [0, 1], ids=["growing", "closing"])
+@pytest.mark.parametrize("lost", [0, 1, 2], ids=["growing", "recording", "closing"])
 def test_a_replay_after_a_lost_answer_and_a_restart_does_not_grow_it_again(azure, cloud, provider, lost):
+    azure.operation_polls = 6
     request = request_for(provider, 2)
     azure.lose_next_answer("update_set", after=lost)
     with pytest.raises(Unclear):
@@ -142,11 +143,11 @@ def test_a_controller_with_no_store_finds_and_removes_an_unfinished_launch(azure
     step_until(provider, request, lambda: ours(azure))
     successor = provider_for(cloud)
     first, second = successor.list()
-    assert (first.tags, ids([first, second]), len(azure.writes)) == (request.tags, ours(azure), 1)
-    assert isinstance(successor.terminate([first.id])[first.id], Unclear)
-    azure.finish_operations()
+    assert (first.tags, ids([first, second])) == (request.tags, ours(azure))
     assert not successor.terminate([first.id])
     azure.finish_operations()
+    successor.list()
+    successor.tidy()
     azure.add_foreign_members(1)
     assert (ids(successor.list()), scale_set.custom_data) == ({second.id}, IDLE_SCRIPT)
 
@@ -167,7 +168,7 @@ def test_waiting_launches_read_nothing_and_outlive_an_abandoned_one(azure, provi
     first, *waiting = (request_for(provider) for _ in range(4))
     for _ in range(10):
         assert all(isinstance(provider.launch(request), Pending) for request in (first, *waiting))
-    assert sum(call.is_a("get_set") for call in azure.calls) == 10
+    assert sum(call.is_a("get_set") for call in azure.calls) == 12, "one a step, and two for the proof"
     azure.operation_polls = 2
     azure.finish_operations()
     assert len(outcome(provider, waiting[0])) == 1
@@ -225,7 +226,7 @@ def test_a_refused_growth_leaves_the_set_as_it_was(azure, provider, scale_set):
 def test_a_member_that_vanishes_does_not_save_its_batch(azure, provider):
     vms = launch(provider, 3)
     azure.before_next("terminate", lambda: setattr(azure.instances[vms[1].id], "state", "terminated"))
-    assert provider.terminate(ids(vms)).keys() == {vms[1].id}
+    assert not provider.terminate(ids(vms))
     azure.finish_operations()
     assert not ours(azure)
 

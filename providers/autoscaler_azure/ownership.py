@@ -1,0 +1,91 @@
+"""Proving which members of a user's scale set a launch made.
+
+Azure does not say which request made a member. Nor does a member's script or tags, as the owner's growth takes them
+from the same model. The proof is that nobody else had grown the set by then, as its ETag or our operation shows.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from autoscaler.provider import AuthFailed, InvalidRequest
+from autoscaler_azure.errors import Missing
+from autoscaler_azure.ledger import CREATED_WITHIN_S, Entry, read_ledger
+from autoscaler_azure.reading import Reading
+from autoscaler_azure.resources import Member, Outcome, ScaleSet
+
+if TYPE_CHECKING:
+    from autoscaler_azure.arm import Arm
+
+
+@dataclass
+class _Evidence:
+    """What this process has seen of one launch. A later change to the set can make it impossible to see again."""
+
+    key: str = ""
+    operation: str | None = None
+    outcome: Outcome | None = None
+    proven: set[str] = field(default_factory=set)
+
+
+class SetReader:
+    def __init__(self, arm: "Arm", name: str) -> None:
+        self._arm = arm
+        self.name = name
+        self._evidence = _Evidence()
+
+    def follow(self, key: str, operation: str | None) -> None:
+        self._evidence = _Evidence(key, operation)
+
+    def read(self) -> Reading:
+        try:
+            scale_set = self._arm.scale_set(self.name)
+        except Missing as error:
+            raise InvalidRequest(f"{error} (check scale_set and resource_group)") from error
+        reading = Reading(scale_set, self._arm.members(self.name, uniform=scale_set.uniform), read_ledger(scale_set))
+        if not (entry := reading.open_entry):
+            return reading
+        if self._evidence.key != entry.key:
+            self._evidence = _Evidence(entry.key)
+        self._evidence.proven.update(entry.proven)
+        new = reading.created_since(entry)
+        if self._adds(entry, _by_etag(entry, new, scale_set)):
+            # The set may have been grown while its members were listed.
+            self._take(entry, _by_etag(entry, new, self._arm.scale_set(self.name)))
+        if len(self._evidence.proven) < entry.count and _marks(new) - self._evidence.proven:
+            self._take(entry, self._by_operation(new))
+        return replace(reading, proven=frozenset(self._evidence.proven))
+
+    def _adds(self, entry: Entry, members: Sequence[Member]) -> bool:
+        """More members than the launch asked for show that the evidence is unsound."""
+        return len(self._evidence.proven) < len(self._evidence.proven | _marks(members)) <= entry.count
+
+    def _take(self, entry: Entry, members: Sequence[Member]) -> None:
+        if self._adds(entry, members):
+            self._evidence.proven |= _marks(members)
+
+    def _by_operation(self, new: Sequence[Member]) -> Sequence[Member]:
+        """A later write cancels our operation. So if it ran to its end, it made all that were created until then."""
+        evidence = self._evidence
+        if evidence.operation and not evidence.outcome:
+            with suppress(AuthFailed, InvalidRequest):
+                evidence.outcome = self._arm.outcome(evidence.operation)
+        ended_at = evidence.outcome and evidence.outcome.ended_at
+        return [member for member in new if ended_at and (member.created_at or 0) <= ended_at]
+
+
+def _by_etag(entry: Entry, new: Sequence[Member], scale_set: ScaleSet) -> Sequence[Member]:
+    changes = entry.later_changes(scale_set)
+    if changes == 0:
+        return new[-entry.count :]
+    if changes != 1:
+        return []
+    # One change cannot both take one of ours and add theirs. Theirs are the newest, and the capacity counts them.
+    theirs = max(0, scale_set.capacity - entry.capacity)
+    first = new[: max(0, min(entry.count, len(new) - theirs))]
+    return [member for member in first if (member.created_at or 0) <= entry.opened_at + CREATED_WITHIN_S]
+
+
+def _marks(members: Sequence[Member]) -> set[str]:
+    return {member.mark for member in members}
