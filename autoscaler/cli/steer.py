@@ -10,6 +10,7 @@ from autoscaler.cli.failure import unknown_name
 from autoscaler.cli.setup import connect, fail_on, loaded, look
 from autoscaler.config import Config
 from autoscaler.controller.lease import is_alive
+from autoscaler.planning.pools import KnownPools
 from autoscaler_node.escaping import escaped
 
 
@@ -49,7 +50,7 @@ def ask_pause(path: Path, pool: str | None) -> None:
     with loaded(path) as config:
         board = Board(connect(config), config.fleet)
         for name in _pools(config, pool):
-            board.pause(name)
+            board.pause(name, tuple(queue.name for queue in config.pools[name].queues))
             print(f"Pool {name} launches no VMs until `autoscaler resume`. Those that it has work on until they idle.")
 
 
@@ -58,7 +59,12 @@ def ask_resume(path: Path, pool: str | None) -> None:
         board = Board(connect(config), config.fleet)
         record = board.read_record()
         # A pause outlasts its pool's entry in the config.
-        paused = sorted(name for name in record.paused if pool in (None, name))
+        pools = KnownPools(config)
+        paused = sorted(
+            name
+            for name, queues in record.paused_queues.items()
+            if pool in (None, name, *pools.successors(name, queues))
+        )
         for name in paused if paused or pool is None else _pools(config, pool):
             print(f"Pool {escaped(name)} {'is no longer paused' if board.resume(name) else 'was not paused'}.")
         if record.down and pool:

@@ -28,7 +28,8 @@ def end_idle(controller: Controller, pool: str) -> str:
 
 
 def pause(controller: Controller, pool: str) -> str:
-    own_board(controller).pause(_known(controller, pool))
+    queues = controller.fleet.config.pools[_known(controller, pool)].queues
+    own_board(controller).pause(pool, tuple(queue.name for queue in queues))
     return f"Pool {pool} launches no VMs until it is resumed. Those that it has work on until they idle."
 
 
