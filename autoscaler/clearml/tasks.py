@@ -1,26 +1,21 @@
 """The few things that the controller does to users' tasks."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
-from autoscaler.clearml.session import Refused, Server, get_all, suppress_refusal
+from autoscaler.clearml.session import PAGE_SIZE, Refused, Server, get_all, suppress_refusal
+from autoscaler_node import runs
 from autoscaler_node.api import UNKNOWN_TASK, WRONG_STATUS
-from autoscaler_node.tasks import CUT_OFF_REASON
+from autoscaler_node.tasks import REQUEUES_FIELD, write_requeue_mark
 
 NOT_IN_QUEUE = 703
-MARK = "autoscaler_requeues"
-"""A user property, as those can be written whatever the task's status."""
-NON_RESPONSIVE = "Forced stop (non-responsive)"
-"""The reason and the message that the server's watchdog gives."""
 ENQUEUE_REFUSED = "failed enqueueing"
 """The server's reason, which takes the place of ours. A user's refused enqueue leaves the same."""
-_FIELDS = [
-    *("id", "type", "status", "status_message", "status_reason", "last_worker", "execution.queue"),
-    f"hyperparams.properties.{MARK}",
-]
+_FELL_SILENT = ", which fell silent"
+_UNDER_WAY = " (under way)"
+_FIELDS = [*runs.FIELDS, "type", "execution.queue", REQUEUES_FIELD]
 
 
 @dataclass(frozen=True)
@@ -29,77 +24,105 @@ class CutOffTask:
     type: str
     status: str
     worker: str
+    started: str
+    """The server's stamp, which names the run."""
+    last_update: str
     queue: str | None
+    fate: str
+    """What became of its VM, such as "was lost"."""
     stopped_by_user: bool
     timed_out: bool
     """The server's watchdog has stopped it, after two hours of silence."""
+    never_began: bool
     requeue_number: int
-    """Which requeue this would be, from 1."""
+    """Which requeue this would be, from 1. One for a task that never began is not counted."""
+    silenced_its_last_vm: bool
 
 
-def cut_off_tasks(server: Server, *, stopped_since: float) -> list[CutOffTask]:
-    """Those that are cut off if their worker is dead. Of the whole workspace: the server cannot filter by worker."""
+def cut_off_tasks(server: Server, *, stopped_since: float, known: Mapping[str, str] | None = None) -> list[CutOffTask]:
+    """Those that are cut off if their worker is dead. Of the whole workspace: the server cannot filter by worker.
+
+    `known` holds, by task, the `started` stamps that VMs have reported of their runs.
+    """
+    period = [datetime.fromtimestamp(stopped_since, UTC).isoformat(), None]
     rows = get_all(server, "tasks", status=["in_progress"], only_fields=_FIELDS)
-    rows += _changed_to(server, ["stopped", "created"], stopped_since, _FIELDS)
-    return [task for row in {row["id"]: row for row in rows}.values() if (task := _if_cut_off(row))]
+    rows += get_all(server, "tasks", status=["stopped", "created"], status_changed=period, only_fields=_FIELDS)
+    by_id = {row["id"]: row for row in rows}
+    return [task for row in by_id.values() if (task := _if_cut_off(row, (known or {}).get(row["id"], "")))]
 
 
-def _changed_to(server: Server, statuses: list[str], since: float, fields: list[str]) -> list[dict[str, Any]]:
-    period = [datetime.fromtimestamp(since, UTC).isoformat(), None]
-    return get_all(server, "tasks", status=statuses, status_changed=period, only_fields=fields)
+def read_tasks(server: Server, ids: Collection[str]) -> list[runs.Row]:
+    batches = (list(ids)[start : start + PAGE_SIZE] for start in range(0, len(ids), PAGE_SIZE))
+    return [row for batch in batches for row in get_all(server, "tasks", id=batch, only_fields=_FIELDS)]
 
 
-def _is_our_draft(row: dict[str, Any]) -> bool:
-    ours = (row.get("status_reason") or "").startswith(CUT_OFF_REASON)
-    return row["status"] == "created" and ours and bool(row.get("last_worker"))
-
-
-def _if_cut_off(row: dict[str, Any]) -> CutOffTask | None:
-    if row["status"] not in ("in_progress", "stopped") and not _is_our_draft(row):
+def _if_cut_off(row: runs.Row, started: str) -> CutOffTask | None:
+    worker, status, reason = row.get("last_worker") or "", row["status"], row.get("status_reason") or ""
+    if not runs.is_run_of(row, worker, started):
         return None
-    worker, by_us = row.get("last_worker", ""), (row.get("status_reason") or "").startswith(CUT_OFF_REASON)
-    mark = row.get("hyperparams", {}).get("properties", {}).get(MARK, {}).get("value", "")
+    mark = runs.requeue_mark(row)
     # A clone inherits the mark, so it names its task.
-    marked = re.fullmatch(rf"(\d+) for {row['id']}, last from (.*)", mark)
+    marked = re.fullmatch(rf"(\d+) for {row['id']}, last from (.*?)({_FELL_SILENT})?({re.escape(_UNDER_WAY)})?", mark)
     count, counted = (int(marked[1]), marked[2] == worker) if marked else (0, False)
-    timed_out = row.get("status_reason") == NON_RESPONSIVE
-    # Stopped by us, it is a requeue left half done. Running and counted, it has a new worker that has yet to report.
-    if (row["status"] == "stopped" and not by_us and not timed_out) or (row["status"] == "in_progress" and counted):
+    if status == "in_progress":
+        # After a requeue from this worker, a new one may have started it and have yet to report.
+        is_cut_off = not counted or runs.is_cut_off(row) or row.get("last_worker_report", "") >= row["status_changed"]
+        counted = False
+    else:
+        half_requeued = runs.is_cut_off(row) or (counted and mark.endswith(_UNDER_WAY) and reason == ENQUEUE_REFUSED)
+        # The server leaves a draft a draft when it is aborted.
+        is_cut_off = (status == "stopped" and (half_requeued or runs.is_timed_out(row))) or (
+            status == "created" and (half_requeued or runs.is_aborted(row))
+        )
+    if not is_cut_off:
         return None
+    never_began = reason == runs.NEVER_BEGAN_REASON
+    is_told = runs.is_cut_off(row) and row.get("status_message") != "stopping"
     return CutOffTask(
         id=row["id"],
         type=row.get("type", ""),
-        status=row["status"],
+        status=status,
         worker=worker,
+        started=row.get("started", ""),
+        last_update=row.get("last_update", ""),
         queue=row.get("execution", {}).get("queue"),
-        stopped_by_user=row.get("status_message") == "stopping" and not by_us,
-        timed_out=timed_out,
-        requeue_number=count if counted else count + 1,
+        fate=reason.removeprefix(runs.CUT_OFF_REASON).strip() if is_told else "was lost",
+        stopped_by_user=runs.is_aborted(row),
+        timed_out=runs.is_timed_out(row),
+        never_began=never_began,
+        requeue_number=count if counted or never_began else count + 1,
+        silenced_its_last_vm=bool(marked and marked[3] and not counted),
     )
 
 
-def requeue(server: Server, task: CutOffTask) -> None:
+def _look_again(server: Server, task: CutOffTask) -> CutOffTask | None:
+    """None if it has ended meanwhile, or if its user has reset it or started it again."""
+    now = next((_if_cut_off(row, task.started) for row in read_tasks(server, [task.id])), None)
+    return now if now and (now.worker, now.started) == (task.worker, task.started) else None
+
+
+def requeue(server: Server, task: CutOffTask, queue: str, *, silenced_its_vm: bool = False) -> None:
     """Keeps its artifacts and scalars. Cut short anywhere, it leaves a task that `cut_off_tasks` finds again.
 
     It goes by way of a draft, as pipelines and optimizers give up on a task that they see stopped.
-    Raises `Refused` if its queue is gone, or if the task has ended or its user has acted since it was found.
+    Raises `Refused` if the queue is gone, or if the task has ended or its user has acted since it was found.
     """
-    # A refused enqueue would wipe out our reason, by which the draft is found again.
-    server.call("queues.get_by_id", queue=task.queue, max_task_entries=1)
-    now = next(map(_if_cut_off, get_all(server, "tasks", id=[task.id], only_fields=_FIELDS)), None)
-    if not now or now.worker != task.worker or now.stopped_by_user:
-        raise Refused("it has ended, or its user has stepped in", WRONG_STATUS)
-    reason = f"{CUT_OFF_REASON} was lost"
-    if now.status == "stopped" or (now.status == "in_progress" and not _make_draft(server, task.id, reason)):
+
+    def check() -> str:
+        # A change of status wipes out an abort, so each comes straight after a look.
+        if not (now := _look_again(server, task)) or now.stopped_by_user:
+            raise Refused("it has ended, or its user has stepped in", WRONG_STATUS)
+        return now.status
+
+    status, reason = check(), f"{runs.CUT_OFF_REASON} {task.fate}"
+    if status == "stopped" or (status == "in_progress" and not _make_draft(server, task.id, reason)):
         # This is refused for a task that has completed meanwhile. A pipeline may wait through this one message.
-        server.call("tasks.stopped", task=task.id, status_reason=reason, status_message=NON_RESPONSIVE)
-    mark = {
-        "section": "properties",
-        "name": MARK,
-        "value": f"{task.requeue_number} for {task.id}, last from {task.worker}",
-    }
-    server.call("tasks.edit_hyper_params", task=task.id, hyperparams=[mark])
-    put_back(server, task.id, str(task.queue))
+        server.call("tasks.stopped", task=task.id, status_reason=reason, status_message=runs.NON_RESPONSIVE)
+    mark = f"{task.requeue_number} for {task.id}, last from {task.worker}{_FELL_SILENT * silenced_its_vm}"
+    write_requeue_mark(server, task.id, mark + _UNDER_WAY)
+    check()
+    _enqueue_first(server, task.id, queue, runs.REQUEUED_REASON)
+    write_requeue_mark(server, task.id, mark)
 
 
 def _make_draft(server: Server, task: str, reason: str) -> bool:
@@ -115,15 +138,14 @@ def _make_draft(server: Server, task: str, reason: str) -> bool:
     return True
 
 
-def end_task(server: Server, task: CutOffTask, status: str, reason: str) -> bool:
-    """False if it has ended in another way meanwhile, or runs elsewhere."""
-    for row in get_all(server, "tasks", id=[task.id], only_fields=_FIELDS):
-        if row.get("last_worker") == task.worker and (_if_cut_off(row) or row.get("status_reason") == ENQUEUE_REFUSED):
-            force = row["status"] == "created"
-            with suppress_refusal(UNKNOWN_TASK, WRONG_STATUS):
-                server.call(f"tasks.{status}", task=task.id, status_reason=reason, status_message=reason, force=force)
-                return True
-    return False
+def end_task(server: Server, task: CutOffTask, status: str, reason: str) -> str | None:
+    """Returns the status that it gave, which is `stopped` after an abort. None if the run is no longer cut off."""
+    if now := _look_again(server, task):
+        status, force = "stopped" if now.stopped_by_user else status, now.status == "created"
+        with suppress_refusal(UNKNOWN_TASK, WRONG_STATUS):
+            server.call(f"tasks.{status}", task=task.id, status_reason=reason, status_message=reason, force=force)
+            return status
+    return None
 
 
 def tasks_in_no_queue(server: Server, queue_ids: Collection[str]) -> dict[tuple[str, str], str]:
@@ -142,21 +164,19 @@ def tasks_in_no_queue(server: Server, queue_ids: Collection[str]) -> dict[tuple[
     return {(row["id"], row["status_changed"]): row["execution"]["queue"] for row in queued if row["id"] not in in_line}
 
 
-def running_tasks(server: Server) -> dict[tuple[str, str], str]:
-    """Their worker, by id and time of the last sign of life."""
-    rows = get_all(server, "tasks", status=["in_progress"], only_fields=["id", "last_update", "last_worker"])
-    return {(row["id"], row.get("last_update", "")): row.get("last_worker") or "" for row in rows}
+def put_back(server: Server, task: str, queued_at: str, queue: str) -> bool:
+    """False if it has changed since. Never call it twice for one sighting: the task could then run twice."""
+    for row in read_tasks(server, [task]):
+        if (row["status"], row["status_changed"]) == ("queued", queued_at):
+            # The reason tells the next VM whether earlier requeues still count.
+            requeued = row["status_reason"] == runs.REQUEUED_REASON
+            _enqueue_first(server, task, queue, runs.REQUEUED_REASON if requeued else runs.PUT_BACK_REASON)
+            return True
+    return False
 
 
-def half_requeued_tasks(server: Server, *, since: float) -> dict[tuple[str, str], str]:
-    """Their last worker, by id and time of the last change."""
-    rows = _changed_to(server, ["created"], since, ["id", "status", "status_reason", "last_update", "last_worker"])
-    return {(row["id"], row["last_update"]): row["last_worker"] for row in rows if _is_our_draft(row)}
-
-
-def put_back(server: Server, task: str, queue: str) -> None:
-    """Never call it twice for one sighting: a second enqueue after a pop would run the task twice."""
-    server.call("tasks.enqueue", task=task, queue=queue)
+def _enqueue_first(server: Server, task: str, queue: str, reason: str) -> None:
+    server.call("tasks.enqueue", task=task, queue=queue, status_reason=reason)
     # A worker may have popped it already.
     with suppress_refusal(NOT_IN_QUEUE):
         server.call("queues.move_task_to_front", task=task, queue=queue)

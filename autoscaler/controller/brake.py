@@ -4,15 +4,22 @@ from collections import Counter, defaultdict
 
 from autoscaler.config import format_duration
 from autoscaler.controller.fleet import Fleet
+from autoscaler.planning.snapshot import Plan
+from autoscaler.planning.stale import soonest_free
 from autoscaler.planning.states import Reason, VmState
-from autoscaler.planning.unresponsive import limits_for
-from autoscaler.planning.vm import QUIET_AFTER_S, Admission, Vm
+from autoscaler.planning.unresponsive import silence_limit
+from autoscaler.planning.vm import QUIET_AFTER_S, Admission, Vm, VmKey
 from autoscaler.provider import InstanceState
 from autoscaler_node.supervisor import HEARTBEAT_S
 
 FEWEST_VMS = 2
 SHARE = 1 / 2
 AT_ONCE_S = 300
+WAY_IS_FINE_AFTER_S = 180
+"""When a cut ends, its VMs are not all heard again in the same moment."""
+
+_Place = tuple[str, str | None, str | None]
+"""A cloud, a zone and a subnet."""
 
 
 class Brake:
@@ -20,8 +27,12 @@ class Brake:
         self._fleet = fleet
         self.spared: dict[str, int] = {}
         """The number of VMs that it keeps from being removed, by pool."""
+        self._witnessed_since: dict[VmKey, float] = {}
+        """By spared VM, since when another VM in its place has shown that ClearML can be reached from there."""
+        self._outbooted: set[VmKey] = set()
+        """Spared VMs whose witness is a new VM. It may have gone since, or been silenced by its first task."""
 
-    def look(self, now: float) -> None:
+    def look(self, now: float, last_plan: Plan | None = None) -> None:
         """Call it with the fleet's lock held, before each plan."""
         fleet = self._fleet
         unheard: dict[str, list[Vm]] = defaultdict(list)
@@ -31,10 +42,13 @@ class Brake:
             if not _may_work(vm) or fleet.record.down or _is_unwanted(vm):
                 vm.spared = False
             else:
-                unheard[vm.pool].append(vm)
+                unheard[fleet.pools.name_of(vm)].append(vm)
         for pool, vms in unheard.items():
             self._look_at_pool(pool, [vm for vm in vms if 0 < heard_by - vm.heard_at <= AT_ONCE_S], now)
-        spared = dict(Counter(vm.pool for vms in unheard.values() for vm in vms if vm.spared))
+        self._release_witnessed([vm for vms in unheard.values() for vm in vms if vm.spared], now)
+        for pool in unheard.keys() & {entry.pool for entry in (last_plan.waiting if last_plan else ())}:
+            self._make_room_for_a_witness(pool, [vm for vm in unheard[pool] if vm.spared], now)
+        spared = dict(Counter(pool for pool, vms in unheard.items() for vm in vms if vm.spared))
         for pool in sorted(self.spared.keys() - spared.keys()):
             fleet.event("brake-released", "silent VMs are removed as usual again", pool=pool)
         self.spared = spared
@@ -43,18 +57,67 @@ class Brake:
         fleet = self._fleet
         if len(together) < FEWEST_VMS or not any(vm.is_quiet(now) and not vm.spared for vm in together):
             return
-        working = sum(vm.pool == pool and _may_work(vm) for vm in fleet.vms.values())
+        working = sum(fleet.pools.name_of(vm) == pool and _may_work(vm) for vm in fleet.vms.values())
         if len(together) < SHARE * working:
             return
         for vm in together:
             vm.spared = True
         if pool not in self.spared:
-            limit = format_duration(limits_for(together[0], fleet.config.pools.get(pool)).mass_silence_timeout)
+            limit = format_duration(fleet.pools.rules_for(together[0]).mass_silence_timeout)
             message = (
-                f"{len(together)} of {working} VMs fell silent at once, so they are not removed for up to {limit}. "
+                f"{len(together)} of {working} VMs fell silent at once, so they are not removed for up to {limit}, "
+                "unless another VM in their zone and subnet is heard. "
                 "Check their way to ClearML. If they are lost, `autoscaler drain` the pool."
             )
             fleet.event("brake", message, pool=pool, warn=True)
+
+    def _release_witnessed(self, spared: list[Vm], now: float) -> None:
+        """A witness is another VM in the same place that is heard, which shows that the fault is each VM's own."""
+        before, self._witnessed_since = self._witnessed_since, {}
+        self._outbooted &= {vm.key for vm in spared}
+        heard: set[_Place] = set()
+        booted: dict[_Place, list[Vm]] = defaultdict(list)
+        for vm in self._fleet.vms.values() if spared else ():
+            if vm.report and vm.confirmed and vm.admission is Admission.YES and not vm.spared:
+                booted[_place(vm)].append(vm)
+                if _may_work(vm) and not vm.is_quiet(now):
+                    heard.add(_place(vm))
+        for vm in spared:
+            if any(_has_booted_since(new, vm.heard_at) for new in booted[_place(vm)]):
+                self._outbooted.add(vm.key)
+            if _place(vm) in heard or vm.key in self._outbooted:
+                since = self._witnessed_since[vm.key] = before.get(vm.key, now)
+                # Until then, the witness may only be the last to be cut off.
+                vm.spared = now < max(since + WAY_IS_FINE_AFTER_S, vm.heard_at + AT_ONCE_S + QUIET_AFTER_S + 1)
+
+    def _make_room_for_a_witness(self, name: str, spared: list[Vm], now: float) -> None:
+        """Tasks wait, and a full pool has no room for a VM that would show whose fault the silence is."""
+        fleet = self._fleet
+        pool, overdue = fleet.config.pools.get(name), [vm for vm in spared if self._is_overdue(vm, now)]
+        if not pool or not overdue or any(vm.key in self._witnessed_since for vm in spared):
+            return
+        most = min(
+            fleet.scheduled_max.get(name, pool.max), sum(pool.max if m.max is None else m.max for m in pool.machines)
+        )
+        members = [vm for vm in fleet.living() if fleet.pools.name_of(vm) == name]
+        silent_since = max(vm.heard_at for vm in overdue)
+        # One VM is enough: a real cut must not cost a task for each replacement that fails.
+        if len(members) == most and all(_may_work(vm) and vm.created_at <= silent_since for vm in members):
+            vm = min(overdue, key=soonest_free)
+            vm.spared = False
+            message = f"the pool is full and tasks wait, so {vm.id} is given up, to see whether a new VM is heard"
+            fleet.event("brake-probing", message, vm=vm, warn=True)
+
+    def _is_overdue(self, vm: Vm, now: float) -> bool:
+        return now - vm.heard_at > silence_limit(vm, self._fleet.pools.rules_for(vm)).total_seconds()
+
+
+def _has_booted_since(new: Vm, moment: float) -> bool:
+    return new.created_at > moment and (new.has_drained or new.heard_at > moment + AT_ONCE_S)
+
+
+def _place(vm: Vm) -> _Place:
+    return vm.cloud, vm.zone, vm.subnet
 
 
 def _may_work(vm: Vm) -> bool:

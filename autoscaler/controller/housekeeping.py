@@ -13,6 +13,7 @@ from autoscaler.controller.lease import Fenced
 from autoscaler.controller.long_tasks import LongTasks
 from autoscaler.controller.lost_tasks import LostTasks
 from autoscaler.controller.other_workers import OtherWorkers
+from autoscaler.controller.run_watch import RunWatch
 from autoscaler.controller.stranded import Stranded
 from autoscaler.planning.probe_vms import CLAIM_KEPT_S
 from autoscaler.planning.states import Reason, VmState
@@ -42,6 +43,7 @@ class Housekeeping:
         fenced = Fenced(server, fleet)
         self._lost_tasks = LostTasks(fleet, fenced)
         self._stranded = Stranded(fleet, fenced, self._lost_tasks)
+        self._runs = RunWatch(fleet, fenced)
         self.drift = DriftWatch(fleet, board)
         self.bookkeeper = Bookkeeper(fleet, server)
         self.long_tasks = LongTasks(fleet, fenced, self.bookkeeper.owners)
@@ -61,6 +63,7 @@ class Housekeeping:
         try:
             # First, as a VM's last seconds must be saved before the VM is forgotten.
             self.bookkeeper.save_if_due()
+            self._runs.step()
             self.clear_after_gone_vms()
             self._stranded.step()
             self._tidy()

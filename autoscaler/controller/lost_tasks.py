@@ -1,8 +1,13 @@
 """What becomes of a task whose VM was lost: back to its queue, or ended with the reason."""
 
-from autoscaler.clearml.session import ClearMLError, Refused, Server
+from collections.abc import Iterable
+from datetime import datetime
+
+from autoscaler.clearml.queues import read_queues
+from autoscaler.clearml.session import ClearMLError, Refused, Server, get_all
 from autoscaler.clearml.tasks import CutOffTask, cut_off_tasks, end_task, requeue
-from autoscaler.config.models import DEFAULT_MAX_REQUEUES, Pool
+from autoscaler.config.models import Pool
+from autoscaler.config.queue_names import is_queue_id
 from autoscaler.controller.fleet import Fleet
 from autoscaler.planning.states import Reason
 from autoscaler.planning.vm import Vm
@@ -29,16 +34,15 @@ class LostTasks:
         fleet = self._fleet
         if not vms or fleet.clock() < fleet.requeues_from:
             return
-        tasks = self._cut_off_tasks()
+        tasks = self.cut_off_tasks(vms)
         with fleet.lock:
             launch_by_id = {vm.id: vm.launch for vm in fleet.living()}
         for vm in vms:
             # A cloud may have given its id to a new VM.
             if launch_by_id.get(vm.id, vm.launch) == vm.launch:
-                last_heard_of = {task.id for task in vm.report.tasks} if vm.report else ()
                 for task in self._ran_on(vm, tasks):
-                    if not task.timed_out or task.id in last_heard_of:
-                        self._settle(task, vm)
+                    if _may_have_died_with(vm, task):
+                        self.settle_task(task, vm)
             vm.tasks_settled = True
 
     def take_back(self, vms: list[Vm]) -> None:
@@ -46,53 +50,110 @@ class LostTasks:
         if not vms or self._fleet.clock() < self._fleet.requeues_from:
             return
         handed_back = [(vm, vm.report.handed_back) for vm in vms if vm.report]
-        tasks = self._cut_off_tasks()
+        tasks = self.cut_off_tasks(vms)
         for vm, ids in handed_back:
             for task in self._ran_on(vm, tasks):
                 if task.id in ids:
-                    self._settle(task, vm)
+                    self.settle_task(task, vm)
             vm.taken_back = ids
 
-    def _cut_off_tasks(self) -> list[CutOffTask]:
-        return cut_off_tasks(self._server, stopped_since=self._server.now() - LOOK_BACK_S)
+    def cut_off_tasks(self, vms: Iterable[Vm] = ()) -> list[CutOffTask]:
+        known = {task: run.started for vm in vms for task, run in vm.runs.items()}
+        return cut_off_tasks(self._server, stopped_since=self._server.now() - LOOK_BACK_S, known=known)
 
-    def _ran_on(self, vm: Vm, tasks: list[CutOffTask]) -> list[CutOffTask]:
-        worker = f"{self._fleet.config.fleet}:{vm.pool}:{vm.id}:"
-        return [task for task in tasks if f"{task.worker}:".startswith(worker)]
-
-    def _settle(self, task: CutOffTask, vm: Vm) -> None:
-        fleet = self._fleet
-        pool = fleet.config.pools.get(vm.pool)
-        allowed = pool.max_requeues if pool else DEFAULT_MAX_REQUEUES
-        fate = "ran out of disk" if vm.report and task.id in vm.report.handed_back else "was lost"
+    def settle_task(self, task: CutOffTask, vm: Vm) -> None:
+        """For a run that is known to be dead."""
+        fleet, run = self._fleet, vm.runs.get(task.id)
+        with fleet.lock:
+            pool = fleet.pools.rules_for(vm)
+            # A restored server brings back old runs of tasks that have since moved to another VM.
+            if any(other is not vm and _runs_later(other, task) for other in fleet.living()):
+                return
+        what = f"its VM {vm.id} {task.fate}"
+        silenced = _was_removed_for_silence(vm) and bool(vm.report and len(vm.report.tasks) == 1)
         if vm.drain and vm.drain.reason == Reason.FORCED:
             self._end(task, vm, "stopped", f"its VM {vm.id} was removed by `autoscaler down --force`")
-        elif task.stopped_by_user:
-            self._end(task, vm, "stopped", f"its user stopped it, and its VM {vm.id} {fate}")
-        elif never := _why_never_requeued(task, pool):
-            self._end(task, vm, "failed", f"its VM {vm.id} {fate}, and {never}")
-        elif task.requeue_number > allowed or not task.queue:
-            self._end(task, vm, "failed", f"its VM {vm.id} {fate}, and max_requeues is {allowed}")
+        elif task.stopped_by_user or (run and run.aborted):
+            self._end(task, vm, "stopped", f"its user stopped it, and {what}")
+        elif not task.never_began and (never := _why_never_requeued(task, pool)):
+            self._end(task, vm, "failed", f"{what}, and {never}")
+        elif not task.never_began and task.requeue_number > pool.max_requeues:
+            self._end(task, vm, "failed", f"{what}, and max_requeues is {pool.max_requeues}")
+        elif silenced and task.silenced_its_last_vm:
+            reason = f"its VM {vm.id} fell silent under it, as did the one before: the task may be freezing its machine"
+            self._end(task, vm, "failed", reason)
+        elif not (queue := self._queue_for(task, vm, pool)):
+            self._end(task, vm, "failed", f"{what}, and its queue no longer exists")
         else:
             try:
-                requeue(self._server, task)
+                requeue(self._server, task, queue, silenced_its_vm=silenced)
             except Refused as refusal:
-                self._end(task, vm, "failed", f"its VM {vm.id} {fate}, and it could not be requeued: {refusal}")
+                if queue != self._queue_for(task, vm, pool):
+                    raise
+                self._end(task, vm, "failed", f"{what}, and it could not be requeued: {refusal}")
             except ClearMLError:
                 fleet.requeues_from = fleet.clock() + UNCLEAR_PAUSE_S
                 fleet.seek_stranded_from = fleet.clock()
                 raise
             else:
-                message = f"task {task.id} is back at the front of its queue ({task.requeue_number} of {allowed})"
-                fleet.event("task-requeued", message, vm=vm)
+                count = "it never began" if task.never_began else f"{task.requeue_number} of {pool.max_requeues}"
+                fleet.event("task-requeued", f"task {task.id} is back at the front of its queue ({count})", vm=vm)
+
+    def _ran_on(self, vm: Vm, tasks: list[CutOffTask]) -> list[CutOffTask]:
+        worker = f"{self._fleet.config.fleet}:{vm.pool}:{vm.id}:"
+        return [task for task in tasks if f"{task.worker}:".startswith(worker)]
+
+    def _queue_for(self, task: CutOffTask, vm: Vm, pool: Pool) -> str | None:
+        """The id of the queue that now stands for the one from which the task was taken."""
+        fleet, name = self._fleet, _queue_name(task, vm)
+        if not any(queue.name == name for served in fleet.config.pools.values() for queue in served.queues):
+            if task.queue and get_all(self._server, "queues", id=[task.queue], only_fields=["id"]):
+                return task.queue
+            if name or not pool.queues:
+                return None
+            # The widest has room for the task, whichever queue it came from.
+            name = max(pool.queues, key=lambda queue: queue.slots_per_task).name
+        if queue := read_queues(self._server, [name], 1, fleet.queue_ids).get(name):
+            return queue.id
+        if is_queue_id(name):
+            return None
+        raise ClearMLError(f"task {task.id} is requeued once queue {name} has been made again")
 
     def _end(self, task: CutOffTask, vm: Vm, status: str, reason: str) -> None:
-        if end_task(self._server, task, status, reason):
-            self._fleet.event("task-lost", f"task {task.id} is marked {status}: {reason}", vm=vm, warn=True)
+        if ended := end_task(self._server, task, status, reason):
+            self._fleet.event("task-lost", f"task {task.id} is marked {ended}: {reason}", vm=vm, warn=True)
 
 
-def _why_never_requeued(task: CutOffTask, pool: Pool | None) -> str | None:
-    # Of a pool that has left the config, only the names of its workers tell.
-    if pool.services if pool else task.worker.rpartition(":")[2].startswith(SERVICE_SLOT):
+def _may_have_died_with(vm: Vm, task: CutOffTask) -> bool:
+    report = vm.report
+    if report and (task.id in vm.runs or task.id in report.handed_back or any(t.id == task.id for t in report.tasks)):
+        return True
+    if report and report.runs is not None and task.started:
+        # The VM would have listed the run, unless that began after the last report that was read.
+        return datetime.fromisoformat(task.started).timestamp() >= vm.reported_at
+    # The watchdog may have stopped it days before the VM was lost.
+    return not task.timed_out
+
+
+def _runs_later(vm: Vm, task: CutOffTask) -> bool:
+    return task.id in vm.live_runs and vm.runs[task.id].started > task.started
+
+
+def _was_removed_for_silence(vm: Vm) -> bool:
+    sent_at = vm.terminate_sent_at
+    return bool(vm.drain and vm.drain.reason == Reason.SILENT) or (sent_at is not None and vm.is_quiet(sent_at))
+
+
+def _queue_name(task: CutOffTask, vm: Vm) -> str:
+    """As the config has it. Empty if the VM has not told."""
+    if run := vm.runs.get(task.id):
+        return run.queue
+    running = zip(vm.report.tasks, vm.report.running, strict=False) if vm.report else ()
+    return next((one.queue for claim, one in running if claim.id == task.id), "")
+
+
+def _why_never_requeued(task: CutOffTask, pool: Pool) -> str | None:
+    # Of a pool that has left the config, only the names of its workers may tell.
+    if pool.services or (not pool.queues and task.worker.rpartition(":")[2].startswith(SERVICE_SLOT)):
         return "the tasks of a services pool are never requeued"
     return NEVER_REQUEUED.get(task.type)

@@ -1,10 +1,10 @@
-"""Tasks that nobody would ever come back to: popped and never started, or left by a VM of which no trace remains."""
+"""Tasks that nobody would ever come back to: popped and never started, or left by a run of which no trace remains."""
 
 from autoscaler.clearml.queues import read_queues
 from autoscaler.clearml.session import Server
-from autoscaler.clearml.tasks import half_requeued_tasks, put_back, running_tasks, tasks_in_no_queue
+from autoscaler.clearml.tasks import CutOffTask, put_back, tasks_in_no_queue
 from autoscaler.controller.fleet import Fleet
-from autoscaler.controller.lost_tasks import LOOK_BACK_S, LostTasks
+from autoscaler.controller.lost_tasks import LostTasks
 from autoscaler.planning.states import VmState
 from autoscaler.planning.vm import Vm
 
@@ -22,9 +22,12 @@ class Stranded:
         self._lost_tasks = lost_tasks
         self._suspects: dict[_Sighting, float] = {}
         self._seek_at = fleet.clock()
+        self._queue_names: dict[str, str] = {}
+        """By id, of every queue that has been served. A popped task still names one that has been deleted."""
 
     def step(self) -> None:
         fleet, now = self._fleet, self._fleet.clock()
+        self._queue_names.update({queue: name for name, queue in fleet.queue_ids.items()})
         if fleet.seek_stranded_from is None or now < self._seek_at:
             return
         self._seek_at = now + SEEK_EVERY_S
@@ -33,36 +36,58 @@ class Stranded:
         in_no_queue, on_no_vm = self._in_no_queue(), self._on_no_vm()
         for sighting in (*in_no_queue, *on_no_vm):
             since = earlier.get(sighting, now)
-            if now - since < STRANDED_AFTER_S:
+            if now - since < STRANDED_AFTER_S or (sighting in in_no_queue and self._is_running(sighting[0])):
                 self._suspects[sighting] = since
             elif sighting in in_no_queue:
-                put_back(self._server, sighting[0], in_no_queue[sighting])
-                fleet.event("task-put-back", f"task {sighting[0]} was popped but never started", warn=True)
-            elif all(
+                if put_back(self._server, *sighting, in_no_queue[sighting]):
+                    fleet.event("task-put-back", f"task {sighting[0]} was popped but never started", warn=True)
+            elif now >= fleet.requeues_from and all(
                 status.listed_at and status.listed_at > since and not status.error for status in fleet.clouds.values()
             ):
-                self._lost_tasks.settle([on_no_vm[sighting]])
+                self._lost_tasks.settle_task(*on_no_vm[sighting])
         with fleet.lock:
             # A pop whose answer was lost can still reach the server a little later.
             if not (in_no_queue or on_no_vm) and now - fleet.seek_stranded_from >= 2 * SEEK_EVERY_S:
                 fleet.seek_stranded_from = None
 
+    def _is_running(self, task: str) -> bool:
+        """It has been enqueued again, and a VM gave it up because its earlier run has yet to end."""
+        with self._fleet.lock:
+            return any(task in vm.live_runs for vm in self._fleet.living())
+
     def _in_no_queue(self) -> dict[_Sighting, str]:
+        """With the queue in which each belongs."""
         fleet = self._fleet
         names = {queue.name for pool in fleet.config.pools.values() for queue in pool.queues} | fleet.queues_served
-        return tasks_in_no_queue(
-            self._server, [queue.id for queue in read_queues(self._server, sorted(names), 1).values()]
-        )
+        present = {
+            name: queue.id for name, queue in read_queues(self._server, sorted(names), 1, fleet.queue_ids).items()
+        }
+        self._queue_names.update({queue: name for name, queue in present.items()})
+        targets = {queue: present[name] for queue, name in self._queue_names.items() if name in present}
+        return {sighting: targets[queue] for sighting, queue in tasks_in_no_queue(self._server, targets).items()}
 
-    def _on_no_vm(self) -> dict[_Sighting, Vm]:
+    def _on_no_vm(self) -> dict[_Sighting, tuple[CutOffTask, Vm]]:
         """An agent that lives changes its task every minute, so its task is never seen the same for long."""
         fleet, found = self._fleet, {}
-        workers = running_tasks(self._server)
-        workers |= half_requeued_tasks(self._server, since=self._server.now() - LOOK_BACK_S)
+        tasks = [task for task in self._lost_tasks.cut_off_tasks() if not task.timed_out]
         with fleet.lock:
-            known = {vm.id for vm in fleet.vms.values()}
-        for sighting, worker in workers.items():
-            match worker.split(":"):
-                case [fleet.config.fleet, pool, vm_id, *_] if pool in fleet.config.pools and vm_id not in known:
-                    found[sighting] = Vm(launch="", id=vm_id, cloud="", pool=pool, created_at=0, state=VmState.GONE)
+            known = {vm.id: vm for vm in fleet.vms.values()}
+            for task in tasks:
+                match task.worker.split(":"):
+                    case [fleet.config.fleet, pool, vm_id, *_]:
+                        # Only we leave a task half requeued, so its pool need not be known.
+                        is_ours = pool in fleet.pools.notes or task.status != "in_progress"
+                        vm = known.get(vm_id)
+                        if not vm and is_ours:
+                            vm = Vm(launch="", id=vm_id, cloud="", pool=pool, created_at=0, state=VmState.GONE)
+                        elif not (vm and self._disowns(vm, task.id)):
+                            continue
+                        found[task.id, task.last_update] = task, vm
         return found
+
+    def _disowns(self, vm: Vm, task: str) -> bool:
+        """A restored server shows tasks as running that have ended since its backup."""
+        if vm.state is VmState.GONE:
+            return vm.tasks_settled
+        report = vm.report
+        return bool(report and not self._fleet.has_gone_quiet(vm) and all(one.id != task for one in report.tasks))

@@ -20,10 +20,13 @@ def limits_for(vm: Vm, pool: Pool | None) -> Pool:
     return NO_POOL.model_copy(update={name: timedelta(seconds=own[name]) for name in SILENCE_LIMITS if name in own})
 
 
+def silence_limit(vm: Vm, pool: Pool) -> timedelta:
+    """Without the brake."""
+    return pool.silence_timeout if vm.known_idle else pool.busy_silence_timeout
+
+
 def given_up_on(vm: Vm, pool: Pool, now: float) -> Terminate | None:
-    # A VM reports a task before it starts it, so one last heard idle runs nothing, unless its word was deleted.
-    idle = vm.report and not vm.report.tasks and vm.mailbox
-    limit = pool.silence_timeout if idle else pool.busy_silence_timeout
+    idle, limit = vm.known_idle, silence_limit(vm, pool)
     if vm.spared:
         limit = max(limit, pool.mass_silence_timeout)
     if now - vm.heard_at > limit.total_seconds():

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from autoscaler_node import runs
+
 
 @dataclass
 class Claim:
@@ -20,19 +22,52 @@ class Claim:
     pid: int = 0
     """The agent's."""
     queue_name: str = ""
+    started: str = ""
+    """The server's stamp, which names this run there."""
+    waits: bool = False
+    """Its console has been told that it waits for an earlier run to end."""
+    aborted: bool = False
+    """Kept here, as the server keeps an abort only until the next change of status."""
+    timed_out: bool = False
+    """The server's watchdog has stopped it."""
+    superseded: bool = False
+    """Another worker has started the task since."""
+    restarted: bool = False
+    """The VM has been restarted under it."""
     out_of_disk: bool = False
     """When it ended."""
+    examined: bool = False
+    """Its post-mortem is in its console."""
+    cause: str = ""
+    """Of its failure, where this VM knows it."""
+    unfit: str = ""
+    """Why this VM could not start it."""
+
+    def note(self, task: runs.Row) -> None:
+        """Take in how the server shows this run."""
+        self.aborted |= runs.is_aborted(task)
+        # The SDK's abort callback writes over the watchdog's reason, and so does handing the task back.
+        still = self.timed_out and (task["status"] == "stopped" or runs.is_cut_off(task))
+        self.timed_out = still or runs.is_timed_out(task)
+
+    def describe(self) -> dict[str, Any]:
+        """For `runs` in the mailbox."""
+        return {"started": self.started, "queue": self.queue_name, "aborted": self.aborted}
 
 
 @dataclass
 class Journal:
+    boot_id: str = ""
+    """The kernel's, as of the last save."""
     admitted: bool = False
     closing: bool = False
     """Asked to drain after its tasks, which cannot be taken back."""
     preempted: bool = False
     """The VM is about to end. Its tasks are left for the controller to put back."""
     handed_back: list[str] = field(default_factory=list)
-    """Tasks that have died of this VM's full disk, and are left for the controller to put back."""
+    """Tasks that have died of this VM's fault, and are left for the controller to put back."""
+    cut_off: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By task, the runs that were handed back or preempted."""
     unfit: str = ""
     """Why this VM cannot run tasks."""
     drained: bool = False
@@ -50,6 +85,12 @@ class Journal:
     packages: list[dict[str, str]] = field(default_factory=list)
     first_free_gb: dict[str, float] = field(default_factory=dict)
     """By folder, before the first task."""
+
+    def note_restart(self) -> None:
+        """The VM has lost its processes, and its clock has begun anew."""
+        for claim in self.claims:
+            claim.restarted, claim.popped_at = True, 0
+        self.outcomes, self.failures_in_a_row = [], 0
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Journal:

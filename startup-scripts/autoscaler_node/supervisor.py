@@ -6,20 +6,27 @@ It does no I/O of its own and never sleeps: the server, the disk, the processes 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import math
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+from autoscaler_node import runs
 from autoscaler_node.api import ApiError, Calls
 from autoscaler_node.disk import Disk
+from autoscaler_node.endings import HANDED_BACK, Endings
 from autoscaler_node.head_start import HeadStart
 from autoscaler_node.interruption import Interruption, Runner
 from autoscaler_node.journal import Claim, Journal
 from autoscaler_node.mailbox import Mailbox
 from autoscaler_node.orphan import OrphanWatch
-from autoscaler_node.tasks import SERVICE_SLOT, Queue, Tasks
+from autoscaler_node.post_mortem import StillRuns
+from autoscaler_node.rivals import Rivals
+from autoscaler_node.run_watch import RunWatch
+from autoscaler_node.tasks import REQUEUES_FIELD, SERVICE_SLOT, Queue, Tasks
+from autoscaler_node.tools import ToolError
 from autoscaler_node.track_record import TrackRecord
 from autoscaler_node.turns import Turns
 
@@ -33,6 +40,11 @@ EAGER_POLL_S = 1
 EAGER_FOR_S = 15
 # For a supervisor that restarts after a notice, and no longer knows how long is left.
 RESTARTED_GRACE_S = 20
+# A restored server has running tasks back in their queues, until their VMs have taken them out again.
+AFTER_RESTORE_S = 30
+RIVAL_LOOK_S = 2
+# For so long, a container that will not end keeps its slots. Then the VM gives up, and goes.
+STUCK_FOR_S = 60
 
 log = logging.getLogger("supervisor")
 
@@ -62,6 +74,12 @@ class Supervisor:
         self._worker = worker
         self._settings = settings
         self._tasks = Tasks(api, worker, settings["queues"])
+        self._rivals = Rivals(api, fleet, worker)
+        self._watch = RunWatch(self._tasks, clock)
+        self._endings = Endings(self._tasks, runner)
+        if journal.boot_id not in ("", boot_id):
+            journal.note_restart()
+        journal.boot_id = boot_id
         self._disk = Disk(free_gb, journal, settings)
         self._record = TrackRecord(journal, settings["max_task_failures"], clock)
         self._turns = Turns(clock)
@@ -74,7 +92,10 @@ class Supervisor:
         self._retry_at: dict[Callable[[], None], float] = {}
         self._told: dict[str, Any] | None = None
         self._knows_own_mailbox = False
-        self._beat = 0
+        self._beat = self._told_beat = 0
+        self._only_tasks: list[str] | None = None
+        self._pops_from = clock()
+        self._stuck_since: dict[str, float] = {}
         # The supervisor before this one may have died between noting a run and starting it.
         self._in_doubt = {claim.run for claim in journal.claims if claim.run and not claim.pid}
         if journal.popping:
@@ -103,7 +124,8 @@ class Supervisor:
         polls_now = self._poll_at <= now and self._retry_at.get(self._poll, now) <= now
         if not journal.drained and (polls_now or self._interruption):
             return now
-        timers = (self._poll_at, self._heartbeat_at, self._show_at, self._orphan.look_at, *self._retry_at.values())
+        timers = [self._poll_at, self._heartbeat_at, self._show_at, self._orphan.look_at, *self._retry_at.values()]
+        timers += [self._watch.look_at] if journal.claims else []
         return min((at for at in timers if at > now), default=now + HEARTBEAT_S)
 
     def skip_to(self, moment: float) -> None:
@@ -135,7 +157,7 @@ class Supervisor:
 
     def step(self) -> None:
         """Do whatever is due. One duty failing, as on a full disk, does not keep the others from being done."""
-        duties = (self._settle_ended, self._poll, self._start_claimed, self._leave_if_forgotten)
+        duties = (self._watch_runs, self._settle_ended, self._poll, self._start_claimed, self._leave_if_forgotten)
         for duty in (*duties, self._tell_if_due, self._show_worker):
             if self._clock() >= self._retry_at.get(duty, self._started_at):
                 try:
@@ -144,22 +166,61 @@ class Supervisor:
                     log.warning("%s: %r", duty.__name__, error, exc_info=not isinstance(error, (ApiError, OSError)))
                     self._retry_at[duty] = self._clock() + self._settings["poll_interval_s"]
 
+    def _watch_runs(self) -> None:
+        if self._interruption or self._clock() < self._watch.look_at:
+            return
+        # A task that has ended must not be taken out of a restored queue.
+        if running := [claim for claim in self._journal.claims if claim.run and self._runner.is_running(claim)]:
+            before = [dataclasses.replace(claim) for claim in running]
+            self._watch.look(running)
+            if running != before:
+                self._save()
+
     def _settle_ended(self) -> None:
         for claim in list(self._journal.claims):
             cut_off = self._interruption
             if claim.run in self._in_doubt:
                 self._start_over_if_unstarted(claim)
-            if claim.run and (not self._runner.is_running(claim) or (cut_off and cut_off.advance(claim))):
+            if not claim.run:
+                continue
+            if claim.superseded or not self._runner.is_running(claim) or (cut_off and cut_off.advance(claim)):
                 # Ending the task's container may free the disk.
                 claim.out_of_disk |= self._cannot_write or self._disk.is_full()
-                self._runner.end(claim)
-                status = "cut off" if cut_off else self._settle(claim)
-                log.info("task %s ended: %s", claim.task, status)
-                if not cut_off:
-                    self._conclude(claim)
-                self._record.note_outcome(claim, status)
-                self._journal.finished += 1
-                self._release(claim)
+                if self._end_processes(claim):
+                    self._settle(claim)
+
+    def _end_processes(self, claim: Claim) -> bool:
+        """False while that is still worth waiting for."""
+        try:
+            self._runner.end(claim)
+        except StillRuns as error:
+            # A preempted task would be requeued, and its VM is about to end anyway.
+            if (
+                self._interruption
+                or self._clock() < self._stuck_since.setdefault(claim.run, self._clock()) + STUCK_FOR_S
+            ):
+                return False
+            log.warning("%s; this VM takes no more tasks", error)
+            self._journal.closing = True
+        return True
+
+    def _settle(self, claim: Claim) -> None:
+        journal = self._journal
+        status = "cut off" if self._interruption else self._endings.settle(claim)
+        log.info("task %s ended: %s", claim.task, status)
+        if status == HANDED_BACK:
+            self._note_handed_back([claim.task])
+        if status in (HANDED_BACK, "cut off"):
+            journal.cut_off[claim.task] = claim.describe()
+        if claim.unfit:
+            self.retire(claim.unfit)
+        if not self._interruption and claim.pid and status not in ("withdrawn", "forgotten"):
+            self._conclude(claim)
+        self._tasks.note_agent_ended(claim)
+        self._record.note_outcome(claim, status)
+        self._stuck_since.pop(claim.run, None)
+        journal.finished += 1
+        self._release(claim)
 
     def _start_over_if_unstarted(self, claim: Claim) -> None:
         run = claim.run
@@ -167,12 +228,6 @@ class Supervisor:
             self._runner.end(claim)
             claim.run = ""
         self._in_doubt.remove(run)
-
-    def _settle(self, claim: Claim) -> str:
-        if claim.out_of_disk and self._tasks.hand_back(claim, "ran out of disk"):
-            self._note_handed_back([claim.task])
-            return "handed back"
-        return self._tasks.put_right(claim)
 
     def _note_handed_back(self, tasks: list[str]) -> None:
         self._journal.handed_back = sorted({*self._journal.handed_back, *tasks})
@@ -197,11 +252,14 @@ class Supervisor:
         if looking:
             self._turns.saw(waiting)
             self._head_start.saw(waiting)
+            if self._tasks.went_back:
+                self._note_restore()
         # With nothing to pop, a heartbeat takes the turn of this read: an idle VM calls less than the daemon.
         beats_next = 0 <= self._heartbeat_at - now < self._settings["poll_interval_s"] <= HEARTBEAT_S / 2
         drain = None if looking and not waiting and beats_next else self._read_control()
-        if self.takes_work:
-            self._pop_from([queue for queue in waiting if self._head_start.is_over(queue)])
+        if self.takes_work and now >= self._pops_from:
+            allowed = [queue for queue in waiting if self._only_tasks is None or queue.first in self._only_tasks]
+            self._pop_from([queue for queue in allowed if self._head_start.is_over(queue)])
         has_yet_to_look = self.takes_work and not looking
         self._answer(None if has_yet_to_look else drain)
         self._poll_at = now + (0 if has_yet_to_look else self._poll_interval())
@@ -225,13 +283,20 @@ class Supervisor:
         journal.closing |= drain.get("mode") == "after_tasks"
         self._record.obey(control.get("pause"))
         self._head_start.seconds = control.get("head_start") or {}
+        if control:
+            self._only_tasks, self._tasks.renamed = control.get("only_tasks"), control.get("renamed") or {}
         # What the controller has been told holds even if the disk was too full to note it.
         journal.drained |= items.get("state", {}).get("phase") == "drained"
         self._note_handed_back(items.get("state", {}).get("handed_back", []))
         self._knows_own_mailbox = True
-        if "state" not in items:
-            self._told = None
+        if items.get("state", {}).get("beat", 0) < self._told_beat:
+            self._note_restore()
         return drain["number"] if drain.get("mode") == "if_idle" and drain["number"] > journal.declined else None
+
+    def _note_restore(self) -> None:
+        """A mailbox that somebody has deleted looks the same, and costs only the short wait."""
+        self._told, self._told_beat, self._pops_from = None, 0, self._clock() + AFTER_RESTORE_S
+        self._watch.look_soon()
 
     def _pop_from(self, queues: list[Queue]) -> None:
         waiting = [queue for queue in queues if queue.slots_per_task <= self._settings["slots"]]
@@ -251,7 +316,7 @@ class Supervisor:
         journal.popping = True
         try:
             self._save()
-            task = self._tasks.pop(queue)
+            task = self._tasks.pop(queue, only_first=self._only_tasks is not None)
         except ApiError:
             journal.lost_pops += 1
             raise
@@ -299,26 +364,58 @@ class Supervisor:
 
     def _start_claimed(self) -> None:
         for claim in [claim for claim in self._journal.claims if not claim.run]:
-            # The controller must be able to see the task before any of it runs.
+            # The controller and other VMs must be able to see the task before any of it runs.
             self._tell_if_due()
-            task = self._tasks.status(claim)
+            task = self._tasks.status(claim, REQUEUES_FIELD)
             if task.get("status") == "queued":
-                if not 0 <= self._clock() - claim.popped_at <= GIVE_UP_S:
+                if claim.restarted or self._clock() - claim.popped_at > GIVE_UP_S:
                     log.warning("could not start task %s in time; the controller will put it back", claim.task)
                     self._journal.lost_pops += 1
                     self._release(claim)
                     continue
-                self._tasks.mark_started(claim)
-            elif task.get("status") != "in_progress" or task.get("last_worker") != claim.worker:
-                # `execute` would start it whatever its status.
+                if self._has_rival(claim, task):
+                    self._retry_at[self._start_claimed] = self._clock() + RIVAL_LOOK_S
+                    continue
+                self._tasks.mark_started(claim, task)
+                task = self._tasks.status(claim)
+            if _is_started_for(claim, task):
+                self._start(claim, task)
+            else:
+                # `execute` would run it whatever its status.
                 log.info("task %s was withdrawn before it began", claim.task)
                 self._release(claim)
-                continue
-            claim.run = uuid.uuid4().hex
-            self._save()
-            if task.get("status_message") != "stopping" and not self._interruption:
-                self._runner.start(claim)
-                self._save()
+
+    def _has_rival(self, claim: Claim, task: runs.Row) -> bool:
+        """While the task stays queued, the agent of an earlier run ends that run."""
+        here = any(other.run and other.task == claim.task for other in self._journal.claims)
+        rivals = ", ".join(["this VM"] if here else self._rivals.of(task))
+        if rivals and not claim.waits:
+            claim.waits = True
+            self._tasks.write_to_console(claim, f"autoscaler: this task waits until its run on {rivals} has ended")
+        return bool(rivals)
+
+    def _start(self, claim: Claim, task: runs.Row) -> None:
+        claim.started, claim.restarted = task["started"], False
+        claim.note(task)
+        self._tasks.confirm_run(claim)
+        self._tell_if_due()
+        claim.run = uuid.uuid4().hex
+        self._save()
+        if claim.aborted or claim.timed_out or self._interruption:
+            return
+        try:
+            self._runner.start(claim)
+        except (OSError, ToolError) as error:
+            claim.unfit = f"clearml-agent could not be started: {error}"
+        except Exception as error:
+            if isinstance(error, ApiError) and not error.subcode:
+                # The server is only away, so the start is tried again.
+                claim.run = ""
+            else:
+                claim.cause = f"the task could not be prepared on {claim.worker}: {error!r}"
+            raise
+        self._watch.look_soon()
+        self._save()
 
     def _release(self, claim: Claim) -> None:
         self._journal.claims.remove(claim)
@@ -348,6 +445,7 @@ class Supervisor:
             "slots": self._settings["slots"],
             "queues": {queue["name"]: queue["slots_per_task"] for queue in self._settings["queues"]},
             "tasks": [{"id": c.task, "slots": len(c.slots), "worker": c.worker} for c in journal.claims],
+            "runs": {**journal.cut_off, **{claim.task: claim.describe() for claim in reversed(journal.claims)}},
             "finished": journal.finished,
             "lost_pops": journal.lost_pops,
             "failures": journal.failures,
@@ -356,12 +454,13 @@ class Supervisor:
             "short_of_disk": self._disk.short,
             "small_disk": self._disk.small,
             "unfit": journal.unfit or None,
+            "obeys": ["only_tasks", "renamed"],
         }
         if state != self._told or now >= self._heartbeat_at:
             self._beat += 1
             idle_s = 0 if journal.claims else round(now - self._idle_since, 1)
             self._mailbox.write(state={**state, **self._record.ages(), "idle_s": idle_s, "beat": self._beat})
-            self._told, self._heartbeat_at = state, now + HEARTBEAT_S
+            self._told, self._told_beat, self._heartbeat_at = state, self._beat, now + HEARTBEAT_S
 
     def _show_worker(self) -> None:
         journal, now = self._journal, self._clock()
@@ -370,3 +469,11 @@ class Supervisor:
         if now >= self._show_at and self._tasks.knows_queues and not journal.drained and not shown_by_agent:
             self._tasks.show_worker()
             self._show_at = now + SHOW_EVERY_S
+
+
+def _is_started_for(claim: Claim, task: runs.Row) -> bool:
+    """Whether our own `tasks.started` took effect. An abort or the watchdog may have written over its reason since."""
+    if task.get("last_worker") != claim.worker:
+        return False
+    by_us = task["status_reason"] == runs.TAKEN_REASON + claim.worker or task.get("started") == claim.started
+    return runs.is_timed_out(task) or (task["status"] == "in_progress" and (by_us or runs.is_aborted(task)))

@@ -28,9 +28,6 @@ class TrackRecord:
         self._limit = limit
         self._clock = clock
         self._order: dict[str, Any] | None = None
-        if any(outcome["ended_at"] > clock() for outcome in journal.outcomes):
-            # A reboot has set the clock back.
-            journal.outcomes, journal.failures_in_a_row = [], 0
 
     def note_outcome(self, claim: Claim, status: str) -> None:
         """A task that was aborted or withdrawn says nothing of the VM."""

@@ -5,6 +5,7 @@ Its value is http://ACCESS_KEY:SECRET_KEY@127.0.0.1:PORT. The tests leave queues
 
 import base64
 import os
+import time
 import uuid
 from datetime import timedelta
 from types import SimpleNamespace
@@ -17,20 +18,16 @@ from autoscaler.clearml.board import Board, FleetRecord
 from autoscaler.clearml.messages import Control, DrainRequest, Heartbeat
 from autoscaler.clearml.queues import create_queue, queue_length, queues_served_by_others, read_queues
 from autoscaler.clearml.session import ClearMLError, Refused, Session, get_all
-from autoscaler.clearml.tasks import (
-    cut_off_tasks,
-    end_task,
-    half_requeued_tasks,
-    put_back,
-    requeue,
-    running_tasks,
-    tasks_in_no_queue,
-)
+from autoscaler.clearml.tasks import cut_off_tasks, end_task, put_back, read_tasks, requeue, tasks_in_no_queue
 from autoscaler.config import Connection
+from autoscaler_node import runs
+from autoscaler_node.endings import HANDED_BACK, Endings
 from autoscaler_node.journal import Claim
 from autoscaler_node.mailbox import Mailbox, exactly, project_name
 from autoscaler_node.orphan import OrphanWatch
-from autoscaler_node.tasks import Tasks
+from autoscaler_node.post_mortem import PostMortem
+from autoscaler_node.rivals import Rivals
+from autoscaler_node.tasks import REQUEUES_FIELD, Tasks, reclaim
 from tests.support.commands import wait_for
 
 
@@ -141,10 +138,9 @@ def test_popped_task_is_found_stranded_and_put_back_at_the_front(server, name):
     queue = read_queues(server, [name], 5)[name].id
     assert not tasks_in_no_queue(server, [queue])
     server.call("queues.get_next_task", queue=queue)
-    assert [(task, found_for) for (task, _), found_for in tasks_in_no_queue(server, [queue]).items()] == [
-        (first, queue)
-    ]
-    put_back(server, first, queue)
+    [((task, queued_at), found_for)] = tasks_in_no_queue(server, [queue]).items()
+    assert (task, found_for) == (first, queue)
+    assert put_back(server, first, queued_at, queue)
     assert read_queues(server, [name], 5)[name].tasks == [first, second]
 
 
@@ -152,9 +148,15 @@ def started_on(server, queue_name, worker):
     supervisor = Tasks(server, worker, [{"name": queue_name, "slots_per_task": 1}])
     [queue] = supervisor.queues_with_work()
     supervisor.show_worker()
-    claim = Claim(supervisor.pop(queue), queue.id, [0], worker, 0)
-    supervisor.mark_started(claim)
+    claim = Claim(supervisor.pop(queue, only_first=True), queue.id, [0], worker, 0, pid=1)
+    supervisor.mark_started(claim, supervisor.status(claim, REQUEUES_FIELD))
+    supervisor.confirm_run(claim)
+    claim.started = supervisor.status(claim)["started"]
     return supervisor, claim
+
+
+def settle(supervisor, claim):
+    return Endings(supervisor, SimpleNamespace(post_mortem=lambda claim: PostMortem())).settle(claim)
 
 
 def cut_off(server, worker):
@@ -168,7 +170,7 @@ def test_cut_off_task_is_requeued_at_the_front_and_counted(server, name):
         supervisor.ask_to_stop(claim)
         [found] = cut_off(server, claim.worker)
         assert (found.id, found.requeue_number, found.stopped_by_user) == (task, number, False)
-        requeue(server, found)
+        requeue(server, found, found.queue)
         assert read_queues(server, [name], 5)[name].tasks == [task, other]
         assert not cut_off(server, claim.worker)
 
@@ -178,9 +180,7 @@ def read(server, task):
 
 
 def half_requeued(server, worker):
-    return [
-        task for (task, _), last in half_requeued_tasks(server, since=server.now() - 3600).items() if last == worker
-    ]
+    return [task.id for task in cut_off(server, worker) if task.status == "created"]
 
 
 def running(server, name):
@@ -204,7 +204,7 @@ def requeue_halfway(server, task, before="tasks.enqueue"):
         raise ClearMLError("out of reach")
 
     with pytest.raises(ClearMLError, match="out of reach"):
-        requeue(interrupted(server, before, fail), task)
+        requeue(interrupted(server, before, fail), task, task.queue)
 
 
 @pytest.mark.parametrize("before", ["tasks.edit_hyper_params", "tasks.enqueue"])
@@ -215,7 +215,7 @@ def test_half_done_requeue_is_a_draft_that_is_found_and_finished_with_its_result
     requeue_halfway(server, task, before)
     [found] = cut_off(server, name)
     assert (found.status, found.requeue_number, half_requeued(server, name)) == ("created", 1, [task.id])
-    requeue(server, found)
+    requeue(server, found, found.queue)
     waiting = read(server, task.id)
     assert (waiting["execution"], waiting["started"]) == (ran["execution"], ran["started"])
     assert (read_queues(server, [name], 5)[name].tasks, half_requeued(server, name)) == ([task.id], [])
@@ -225,14 +225,14 @@ def test_half_done_requeue_is_a_draft_that_is_found_and_finished_with_its_result
 @pytest.mark.parametrize("action", ["dequeue", "reset"])
 def test_users_draft_is_never_taken_for_ours_even_after_a_refused_enqueue(server, name, action, reason):
     task = running(server, name)
-    requeue(server, task)
+    requeue(server, task, task.queue)
     server.call(f"tasks.{action}", task=task.id, **reason)
-    assert not cut_off(server, name) + half_requeued(server, name)
+    assert not cut_off(server, name)
     assert not end_task(server, task, "failed", "lost")
     with pytest.raises(Refused):
         server.call("tasks.enqueue", task=task.id, queue="no such queue")
     assert read(server, task.id)["status"] == "created"
-    assert not cut_off(server, name) + half_requeued(server, name)
+    assert not cut_off(server, name)
 
 
 def test_clone_of_our_draft_is_the_users(server, name):
@@ -242,15 +242,15 @@ def test_clone_of_our_draft_is_the_users(server, name):
     assert clone not in [found.id for found in cut_off_tasks(server, stopped_since=server.now() - 3600)]
 
 
-@pytest.mark.parametrize("action", ["reset", "stop"])
-def test_draft_that_its_user_takes_over_after_we_found_it_is_not_enqueued(server, name, action):
+@pytest.mark.parametrize(("action", "status"), [("reset", "created"), ("stop", "stopped")])
+def test_draft_that_its_user_takes_over_after_we_found_it_is_not_enqueued(server, name, action, status):
     requeue_halfway(server, running(server, name))
     [found] = cut_off(server, name)
     server.call(f"tasks.{action}", task=found.id)
     with pytest.raises(Refused):
-        requeue(server, found)
-    assert not end_task(server, found, "failed", "lost")
-    assert read(server, found.id)["status"] == "created"
+        requeue(server, found, found.queue)
+    end_task(server, found, "failed", "lost")
+    assert read(server, found.id)["status"] == status
 
 
 @pytest.mark.parametrize("before", ["tasks.get_all", "tasks.dequeue"])
@@ -259,7 +259,7 @@ def test_task_that_ends_after_we_found_it_is_left_as_it_ended(server, name, endi
     task = running(server, name)
     ends = interrupted(server, before, lambda: server.call(f"tasks.{ending}", task=task.id, status_reason="its own"))
     with pytest.raises(Refused):
-        requeue(ends, task)
+        requeue(ends, task, task.queue)
     assert not end_task(server, task, "failed", "lost")
     assert [read(server, task.id)[field] for field in ("status", "status_reason")] == [ending, "its own"]
 
@@ -268,7 +268,7 @@ def test_task_that_its_user_aborts_after_we_found_it_is_not_requeued(server, nam
     task = running(server, name)
     server.call("tasks.stop", task=task.id)
     with pytest.raises(Refused):
-        requeue(server, task)
+        requeue(server, task, task.queue)
 
 
 def test_task_that_its_user_runs_elsewhere_after_we_found_it_is_left_to_run(server, name):
@@ -277,19 +277,53 @@ def test_task_that_its_user_runs_elsewhere_after_we_found_it_is_left_to_run(serv
     server.call("tasks.enqueue", task=task.id, queue=task.queue)
     started_on(server, name, f"{name}-other")
     with pytest.raises(Refused):
-        requeue(server, task)
+        requeue(server, task, task.queue)
     assert not end_task(server, task, "failed", "lost")
     assert read(server, task.id)["status"] == "in_progress"
 
 
-@pytest.mark.parametrize(("before", "left_as"), [("queues.get_by_id", "in_progress"), ("tasks.enqueue", "created")])
-def test_task_whose_queue_is_deleted_can_be_failed(server, name, before, left_as):
+def test_draft_whose_queue_was_deleted_is_found_again_and_can_be_failed(server, name):
     task = running(server, name)
+    server.call("queues.delete", queue=task.queue)
     with pytest.raises(Refused):
-        requeue(interrupted(server, before, lambda: server.call("queues.delete", queue=task.queue)), task)
-    assert read(server, task.id)["status"] == left_as
+        requeue(server, task, task.queue)
+    assert half_requeued(server, name) == [task.id]
     assert end_task(server, task, "failed", "lost")
     assert read(server, task.id)["status"] == "failed"
+
+
+@pytest.mark.parametrize("reopened", ["as it ended", "after a reset"])
+def test_task_that_its_user_has_started_again_is_no_run_of_its_last_worker(server, name, reopened):
+    task = running(server, name).id
+    server.call("tasks.completed", task=task)
+    if reopened == "after a reset":
+        server.call("tasks.reset", task=task, force=True)
+    time.sleep(0.01)
+    server.call("tasks.started", task=task, force=True)
+    assert not cut_off(server, name)
+
+
+def test_count_of_requeues_starts_afresh_when_a_person_enqueues_the_task(server, name):
+    task = running(server, name)
+    requeue(server, task, task.queue)
+    server.call("tasks.reset", task=task.id, force=True)
+    server.call("tasks.enqueue", task=task.id, queue=task.queue)
+    started_on(server, name, f"{name}-other")
+    assert [found.requeue_number for found in cut_off(server, f"{name}-other")] == [1]
+
+
+def test_vm_finds_the_others_that_have_claimed_a_task(server, name):
+    task, other = enqueue(server, name), enqueue(server, name)
+    for vm, claimed in (("me", task), ("rival", task), ("bystander", other)):
+        mailbox(server, name, vm).write(state={"phase": "active", "tasks": [{"id": claimed}]})
+    assert Rivals(server, name, "w:me").of(read_tasks(server, [task])[0]) == ["rival"]
+
+
+def test_reclaimed_task_has_left_its_queue_and_is_a_run_of_its_worker(server, name):
+    task = enqueue(server, name)
+    reclaim(server, task, name)
+    assert (read_queues(server, [name], 5)[name].tasks, [found.id for found in cut_off(server, name)]) == ([], [task])
+    assert not runs.predates(read_tasks(server, [task])[0], read(server, task)["started"])
 
 
 @pytest.mark.parametrize("status", ["failed", "stopped"])
@@ -322,7 +356,7 @@ def test_users_stop_is_told_from_ours_whichever_came_first(server, name):
         assert found.stopped_by_user
         assert end_task(server, found, "stopped", "lost")
         assert not cut_off(server, claim.worker)
-        assert supervisor.put_right(claim) == "stopped"
+        assert settle(supervisor, claim) == "stopped"
 
 
 def test_entries_tell_how_long_they_have_waited(server, name):
@@ -354,7 +388,7 @@ def test_only_other_workers_make_a_queue_shared(server, name):
 
 def test_running_task_is_listed_with_its_worker_and_its_last_sign_of_life(server, name):
     def sightings():
-        return {sighting: worker for sighting, worker in running_tasks(server).items() if sighting[0] == task}
+        return {(found.id, found.last_update): found.worker for found in cut_off(server, name)}
 
     task = enqueue(server, name)
     assert not sightings()
@@ -387,11 +421,12 @@ def test_task_that_is_handed_back_is_requeued(server, name, agent_reported):
     supervisor, claim = started_on(server, name, name)
     if agent_reported:
         server.call("tasks.failed", task=task, status_reason="worker execution exit code 1")
+    claim.out_of_disk = True
     for _ in ("the answer is lost", "it asks again"):
-        assert supervisor.hand_back(claim, "ran out of disk")
+        assert settle(supervisor, claim) == HANDED_BACK
     [found] = cut_off(server, name)
     assert (found.id, found.stopped_by_user) == (task, False)
-    requeue(server, found)
+    requeue(server, found, found.queue)
     assert read_queues(server, [name], 5)[name].tasks == [task]
 
 
@@ -400,4 +435,5 @@ def test_task_that_completed_or_that_its_user_stopped_is_not_handed_back(server,
     task = enqueue(server, name)
     supervisor, claim = started_on(server, name, name)
     server.call(f"tasks.{ending}", task=task)
-    assert not supervisor.hand_back(claim, "ran out of disk")
+    claim.out_of_disk = True
+    assert settle(supervisor, claim) == ("completed" if ending == "completed" else "stopped")

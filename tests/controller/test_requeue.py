@@ -1,5 +1,7 @@
 """A task whose VM is lost runs again, once, unless it had ended or its user had stopped it."""
 
+import contextlib
+
 import pytest
 
 from tests.support.tasks import hidden_tasks, read_task
@@ -187,13 +189,36 @@ def test_task_waits_as_a_draft_while_it_cannot_be_enqueued(make_world):
     world.run_until(lambda: world.runs[task] == 2)
 
 
-def test_task_whose_queue_was_deleted_is_failed_with_the_reason(make_world):
+def test_task_whose_queue_was_deleted_and_has_left_the_config_is_failed_with_the_reason(make_world):
     world = make_world()
     task = world.busy_vm()
+    world.start_controller(queues=["other"])
     world.clearml.call("queues.delete", {"queue": read_task(world.clearml, task)["execution"]["queue"]})
     vanish(world)
     world.run_until(lambda: world.statuses([task]) == ["failed"])
-    assert "was lost" in read_task(world.clearml, task)["status_reason"]
+    assert "was lost, and its queue no longer exists" in read_task(world.clearml, task)["status_reason"]
+
+
+@pytest.mark.parametrize("after", REQUEUE_CALLS[:3])
+@pytest.mark.parametrize("crashes", [False, True])
+def test_abort_after_any_step_of_a_requeue_ends_the_task(make_world, after, crashes):
+    world = make_world()
+    task = world.busy_vm()
+
+    def abort():
+        if world.link.calls[-1] == after:
+            world.link.around_call = lambda: None
+            world.clearml.call("tasks.stop", {"task": task})
+            if crashes:
+                raise Crash
+
+    world.link.around_call = abort
+    vanish(world)
+    with pytest.raises(Crash) if crashes else contextlib.nullcontext():
+        world.run(60)
+    world.start_controller()
+    world.run(100)
+    assert (world.statuses([task]), world.runs[task]) == (["stopped"], 1)
 
 
 def test_shutdown_that_a_forced_down_causes_requeues_nothing(make_world, ec2):

@@ -68,7 +68,7 @@ def test_vms_that_fall_silent_together_are_spared_and_finish_their_tasks(make_mo
     model = make_model(**QUICK)
     tasks = model.busy_vms(4, seconds=500)
     silent = cut_off(model, 2)
-    model.run(400)
+    model.run(300)
     [brake] = model.events("brake")
     assert brake.message.startswith("2 of 4 VMs fell silent at once")
     assert model.board.read_record().heartbeat.spared == {"gpu": 2}
@@ -87,13 +87,11 @@ def test_a_few_silent_vms_trip_no_brake(make_model, silent, of):
     assert (model.endings(), model.events("brake")) == (["silent"] * silent, [])
 
 
-def test_new_vms_do_not_release_the_brake_and_its_own_limit_does(make_model):
+def test_brake_ends_at_its_own_limit(make_model):
     model = make_model(**QUICK, mass_silence_timeout="7m")
     model.busy_vms(2)
     cut_off(model, 2)
-    model.run(100)
-    model.busy_vms(3)
-    assert 270 <= model.run_until(lambda: model.endings() == ["silent"] * 2) <= 300
+    assert 400 <= model.run_until(lambda: model.endings() == ["silent"] * 2) <= 430
 
 
 def test_user_who_drains_the_pool_releases_the_brake(make_model):
@@ -151,7 +149,6 @@ def test_brake_outlasts_a_restart(make_model):
     model.busy_vms(2)
     cut_off(model, 2)
     model.run(100)
-    model.busy_vms(3)
     model.host.start(model.config)
     model.run(300)
     assert (model.endings(), model.board.read_record().heartbeat.spared) == ([], {"gpu": 2})

@@ -24,6 +24,7 @@ from autoscaler.store.store import Store
 from autoscaler_node import api as node_api
 from autoscaler_node.journal import Journal
 from autoscaler_node.mailbox import Mailbox
+from autoscaler_node.post_mortem import PostMortem
 from autoscaler_node.supervisor import Supervisor
 from tests.support.configs import make_config
 from tests.support.reports import report
@@ -155,6 +156,9 @@ class Node:
 
     def _fails(self, task):
         return self.broken or task in self._world.doomed
+
+    def post_mortem(self, claim):
+        return PostMortem()
 
     def conclude(self, claim):
         self.concluded.append(claim.task)

@@ -1,0 +1,78 @@
+"""Settling a task whose processes have ended: who is to blame, what its console says, and its final status."""
+
+from __future__ import annotations
+
+from autoscaler_node import runs
+from autoscaler_node.interruption import Runner
+from autoscaler_node.journal import Claim
+from autoscaler_node.post_mortem import PostMortem
+from autoscaler_node.tasks import Tasks
+
+HANDED_BACK = "handed back"
+
+
+class Endings:
+    def __init__(self, tasks: Tasks, runner: Runner) -> None:
+        self._tasks = tasks
+        self._runner = runner
+
+    def settle(self, claim: Claim) -> str:
+        """Returns the task's status, or `HANDED_BACK`. It is safe to repeat."""
+        task = self._tasks.status(claim)
+        if runs.predates(task, claim.started) and claim.pid:
+            # A restored server has the task back in its queue, or as an earlier run left it.
+            return "forgotten"
+        if not runs.is_run_of(task, claim.worker, claim.started):
+            return "withdrawn"
+        claim.note(task)
+        status = str(task["status"])
+        explained = claim.aborted or claim.timed_out or claim.restarted or runs.is_cut_off(task)
+        if status in ("in_progress", "failed", "stopped") and not (explained or claim.examined):
+            self._examine(claim, agent_died=status == "in_progress")
+        if reason := _vm_fault(claim, task):
+            self._tasks.hand_back(claim, reason)
+            return HANDED_BACK
+        if status != "in_progress":
+            return status
+        status = "stopped" if claim.aborted else "failed"
+        cause = claim.cause or f"clearml-agent on {claim.worker} ended before the task was settled"
+        self._tasks.end(claim, status, cause)
+        return status
+
+    def _examine(self, claim: Claim, *, agent_died: bool) -> None:
+        found = self._runner.post_mortem(claim) if claim.pid else PostMortem(unfit=claim.unfit)
+        claim.examined, claim.unfit, claim.cause = True, found.unfit, claim.cause or found.out_of_memory
+        if lines := _console_lines(claim, found, agent_died=agent_died):
+            self._tasks.write_to_console(claim, "\n".join(lines))
+
+
+def _vm_fault(claim: Claim, task: runs.Row) -> str | None:
+    """The status reason for a task that has died through no fault of its own."""
+    status = task["status"]
+    if claim.aborted:
+        return None
+    if claim.timed_out:
+        return f"{runs.CUT_OFF_REASON} could not reach ClearML, whose watchdog then stopped the task"
+    if status == "in_progress" and runs.is_cut_off(task):
+        # It has been handed back already, or its agent saw the restored status before that was put right.
+        return str(task["status_reason"])
+    if status == "in_progress" and claim.restarted:
+        return f"{runs.CUT_OFF_REASON} was restarted"
+    if status in ("in_progress", "failed") and claim.out_of_disk:
+        return f"{runs.CUT_OFF_REASON} ran out of disk"
+    if status in ("in_progress", "failed") and claim.unfit:
+        return runs.NEVER_BEGAN_REASON
+    return None
+
+
+def _console_lines(claim: Claim, found: PostMortem, *, agent_died: bool) -> list[str]:
+    lines = [f"autoscaler: {claim.cause}"] if claim.cause else []
+    if claim.pid and (agent_died or found.exit_status):
+        how = "ended" if found.exit_status is None else f"exited with status {found.exit_status}"
+        last = f" Its last lines were:\n{found.last_lines}" if found.last_lines else ""
+        lines.append(f"autoscaler: clearml-agent on {claim.worker} {how}.{last}")
+    if found.unfit:
+        lines.append(
+            f"autoscaler: {claim.worker} cannot start tasks, so this one goes back to its queue: {found.unfit}"
+        )
+    return lines

@@ -1,0 +1,72 @@
+"""Telling one run of a task from another, by the task's fields on the server. The controller uses this too.
+
+The server stamps `started` anew whenever a task enters `in_progress`, so that stamp names a run. `last_worker` does
+not: it outlives the run, and an agent writes it back even into a task that has been reset.
+Stamps are compared as text, which sorts as their times do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+Row = Mapping[str, Any]
+"""A task with `FIELDS`. It is empty for one that has been deleted."""
+
+FIELDS = (
+    *("id", "status", "status_message", "status_reason", "status_changed", "started"),
+    *("last_worker", "last_worker_report", "last_update"),
+)
+
+# Status reasons. Each tells a later reader that the change was ours, and not the user's.
+TAKEN_REASON = "taken by "
+CUT_OFF_REASON = "autoscaler: its VM"
+NEVER_BEGAN_REASON = f"{CUT_OFF_REASON} could not start it"
+RECLAIMED_REASON = f"{CUT_OFF_REASON} was running it when the server was restored"
+REQUEUED_REASON = "autoscaler: requeued"
+PUT_BACK_REASON = "autoscaler: put back, as it was popped but never started"
+
+NON_RESPONSIVE = "Forced stop (non-responsive)"
+"""The reason and the message that the server's watchdog gives."""
+REQUEUES = "autoscaler_requeues"
+"""The user property that counts a task's requeues. User properties can be written whatever the task's status."""
+
+
+def is_run_of(task: Row, worker: str, started: str = "") -> bool:
+    """Whether the task's latest run, ended or not, is this worker's. `started` is that run's stamp, if it is known."""
+    if task.get("last_worker") != worker:
+        return False
+    if task.get("status_reason") == TAKEN_REASON + worker or is_cut_off(task):
+        return True
+    if not task.get("started") or task["started"] == started:
+        return bool(task.get("started"))
+    # The worker has reported during this run. A report after the last update shows a clock that was set back.
+    return bool(task["started"] <= (task.get("last_worker_report") or "") <= task["last_update"])
+
+
+def requeue_mark(task: Row) -> str:
+    return str(task.get("hyperparams", {}).get("properties", {}).get(REQUEUES, {}).get("value", ""))
+
+
+def is_cut_off(task: Row) -> bool:
+    return str(task.get("status_reason") or "").startswith(CUT_OFF_REASON)
+
+
+def is_aborted(task: Row) -> bool:
+    """Somebody other than its VM has asked it to stop."""
+    return task.get("status_message") == "stopping" and not is_cut_off(task)
+
+
+def is_timed_out(task: Row) -> bool:
+    return task.get("status") == "stopped" and task.get("status_reason") == NON_RESPONSIVE
+
+
+def predates(task: Row, started: str) -> bool:
+    """The server shows the task as it was before this run began, so the server was restored from a backup."""
+    return bool(task and task.get("started") != started and (task.get("status_changed") or "") < started)
+
+
+def is_superseded(task: Row, worker: str, started: str) -> bool:
+    """Another worker has started the task since this run began, as it can after a reset."""
+    is_later = (task.get("started") or "") > started
+    return is_later and task["status"] == "in_progress" and task.get("last_worker") != worker
