@@ -65,6 +65,7 @@ MATTERS = (
     Matter("trouble", "VMs are lost", "vm-terminating", "silent unresponsive leaves-tasks-waiting"),
     Matter("trouble", "VMs fail task after task", "bad-vm"),
     Matter("trouble", "A cloud does not list its VMs", "vm-unlisted"),
+    Matter("trouble", "A cloud has VMs that may be ours", "vm-in-doubt"),
     Matter("probe", "New VMs are slower than usual", "probe-finding", "regression"),
     Matter("probe", "Slow VMs are replaced", "vm-terminating", "too-slow"),
     Matter("probe", "The probe found a fault", "probe-finding", only_if=is_so.is_a_fault),
