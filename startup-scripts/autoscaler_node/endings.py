@@ -9,6 +9,8 @@ from autoscaler_node.post_mortem import PostMortem
 from autoscaler_node.tasks import Tasks
 
 HANDED_BACK = "handed back"
+WITHDRAWN = "withdrawn"
+"""The task's status is no longer about this run."""
 
 
 class Endings:
@@ -17,13 +19,16 @@ class Endings:
         self._runner = runner
 
     def settle(self, claim: Claim) -> str:
-        """Returns the task's status, or `HANDED_BACK`. It is safe to repeat."""
+        """Returns the task's status, `HANDED_BACK` or `WITHDRAWN`. It is safe to repeat."""
         task = self._tasks.status(claim)
-        if runs.predates(task, claim.started) and claim.pid:
-            # A restored server has the task back in its queue, or as an earlier run left it.
-            return "forgotten"
+        if runs.predates(task, claim.started):
+            # The server has been restored, and the agent has obeyed the old status.
+            if task["status"] == "queued" or claim.aborted:
+                return WITHDRAWN
+            self._tasks.hand_back(claim, runs.RECLAIMED_REASON)
+            return HANDED_BACK
         if not runs.is_run_of(task, claim.worker, claim.started):
-            return "withdrawn"
+            return WITHDRAWN
         claim.note(task)
         status = str(task["status"])
         explained = claim.aborted or claim.timed_out or claim.restarted or runs.is_cut_off(task)

@@ -13,10 +13,9 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from autoscaler_node import runs
 from autoscaler_node.api import ApiError, Calls
 from autoscaler_node.disk import Disk
-from autoscaler_node.endings import HANDED_BACK, Endings
+from autoscaler_node.endings import HANDED_BACK, WITHDRAWN, Endings
 from autoscaler_node.head_start import HeadStart
 from autoscaler_node.interruption import Interruption, Runner
 from autoscaler_node.journal import Claim, Journal
@@ -25,16 +24,14 @@ from autoscaler_node.orphan import OrphanWatch
 from autoscaler_node.post_mortem import StillRuns
 from autoscaler_node.rivals import Rivals
 from autoscaler_node.run_watch import RunWatch
-from autoscaler_node.tasks import REQUEUES_FIELD, SERVICE_SLOT, Queue, Tasks
-from autoscaler_node.tools import ToolError
+from autoscaler_node.starter import Start, Starter
+from autoscaler_node.tasks import SERVICE_SLOT, Queue, Tasks
 from autoscaler_node.track_record import TrackRecord
 from autoscaler_node.turns import Turns
 
 STEP_S = 0.25
 HEARTBEAT_S = 30
 SHOW_EVERY_S = 60
-# The controller waits five minutes before it puts back a task that is in no queue, so the two never both act.
-GIVE_UP_S = 60
 # Admission normally comes within seconds, and a task is waiting for it.
 EAGER_POLL_S = 1
 EAGER_FOR_S = 15
@@ -45,6 +42,7 @@ AFTER_RESTORE_S = 30
 RIVAL_LOOK_S = 2
 # For so long, a container that will not end keeps its slots. Then the VM gives up, and goes.
 STUCK_FOR_S = 60
+CUT_OFF = "cut off"
 
 log = logging.getLogger("supervisor")
 
@@ -74,7 +72,7 @@ class Supervisor:
         self._worker = worker
         self._settings = settings
         self._tasks = Tasks(api, worker, settings["queues"])
-        self._rivals = Rivals(api, fleet, worker)
+        self._starter = Starter(self._tasks, Rivals(api, fleet, worker), runner, clock)
         self._watch = RunWatch(self._tasks, clock)
         self._endings = Endings(self._tasks, runner)
         if journal.boot_id not in ("", boot_id):
@@ -206,15 +204,15 @@ class Supervisor:
 
     def _settle(self, claim: Claim) -> None:
         journal = self._journal
-        status = "cut off" if self._interruption else self._endings.settle(claim)
+        status = CUT_OFF if self._interruption else self._endings.settle(claim)
         log.info("task %s ended: %s", claim.task, status)
         if status == HANDED_BACK:
             self._note_handed_back([claim.task])
-        if status in (HANDED_BACK, "cut off"):
+        if status in (HANDED_BACK, CUT_OFF):
             journal.cut_off[claim.task] = claim.describe()
         if claim.unfit:
             self.retire(claim.unfit)
-        if not self._interruption and claim.pid and status not in ("withdrawn", "forgotten"):
+        if not self._interruption and claim.pid and status != WITHDRAWN:
             self._conclude(claim)
         self._tasks.note_agent_ended(claim)
         self._record.note_outcome(claim, status)
@@ -366,56 +364,25 @@ class Supervisor:
         for claim in [claim for claim in self._journal.claims if not claim.run]:
             # The controller and other VMs must be able to see the task before any of it runs.
             self._tell_if_due()
-            task = self._tasks.status(claim, REQUEUES_FIELD)
-            if task.get("status") == "queued":
-                if claim.restarted or self._clock() - claim.popped_at > GIVE_UP_S:
-                    log.warning("could not start task %s in time; the controller will put it back", claim.task)
-                    self._journal.lost_pops += 1
-                    self._release(claim)
-                    continue
-                if self._has_rival(claim, task):
-                    self._retry_at[self._start_claimed] = self._clock() + RIVAL_LOOK_S
-                    continue
-                self._tasks.mark_started(claim, task)
-                task = self._tasks.status(claim)
-            if _is_started_for(claim, task):
-                self._start(claim, task)
+            start = self._starter.mark_started(claim, self._journal.claims)
+            log.info("task %s %s", claim.task, start.value)
+            if start is Start.MARKED:
+                self._launch(claim)
+            elif start is Start.WAITS:
+                self._retry_at[self._start_claimed] = self._clock() + RIVAL_LOOK_S
             else:
-                # `execute` would run it whatever its status.
-                log.info("task %s was withdrawn before it began", claim.task)
+                self._journal.lost_pops += start is Start.TOO_LATE
                 self._release(claim)
 
-    def _has_rival(self, claim: Claim, task: runs.Row) -> bool:
-        """While the task stays queued, the agent of an earlier run ends that run."""
-        here = any(other.run and other.task == claim.task for other in self._journal.claims)
-        rivals = ", ".join(["this VM"] if here else self._rivals.of(task))
-        if rivals and not claim.waits:
-            claim.waits = True
-            self._tasks.write_to_console(claim, f"autoscaler: this task waits until its run on {rivals} has ended")
-        return bool(rivals)
-
-    def _start(self, claim: Claim, task: runs.Row) -> None:
-        claim.started, claim.restarted = task["started"], False
-        claim.note(task)
-        self._tasks.confirm_run(claim)
+    def _launch(self, claim: Claim) -> None:
+        # The controller must know the run's stamp, too.
         self._tell_if_due()
         claim.run = uuid.uuid4().hex
         self._save()
-        if claim.aborted or claim.timed_out or self._interruption:
-            return
-        try:
-            self._runner.start(claim)
-        except (OSError, ToolError) as error:
-            claim.unfit = f"clearml-agent could not be started: {error}"
-        except Exception as error:
-            if isinstance(error, ApiError) and not error.subcode:
-                # The server is only away, so the start is tried again.
-                claim.run = ""
-            else:
-                claim.cause = f"the task could not be prepared on {claim.worker}: {error!r}"
-            raise
-        self._watch.look_soon()
-        self._save()
+        if not (claim.aborted or claim.timed_out or self._interruption):
+            self._starter.launch(claim)
+            self._watch.look_soon()
+            self._save()
 
     def _release(self, claim: Claim) -> None:
         self._journal.claims.remove(claim)
@@ -469,11 +436,3 @@ class Supervisor:
         if now >= self._show_at and self._tasks.knows_queues and not journal.drained and not shown_by_agent:
             self._tasks.show_worker()
             self._show_at = now + SHOW_EVERY_S
-
-
-def _is_started_for(claim: Claim, task: runs.Row) -> bool:
-    """Whether our own `tasks.started` took effect. An abort or the watchdog may have written over its reason since."""
-    if task.get("last_worker") != claim.worker:
-        return False
-    by_us = task["status_reason"] == runs.TAKEN_REASON + claim.worker or task.get("started") == claim.started
-    return runs.is_timed_out(task) or (task["status"] == "in_progress" and (by_us or runs.is_aborted(task)))

@@ -122,6 +122,7 @@ class Tasks:
 
     def hand_back(self, claim: Claim, reason: str) -> None:
         """Leave a task that has died of this VM's fault for the controller to requeue."""
+        self.confirm_run(claim)
         # It shows as running meanwhile, or its pipeline or optimizer would give up on it.
         self._api.call("tasks.started", task=claim.task, status_reason=reason, force=True)
         self.confirm_run(claim)

@@ -1,0 +1,81 @@
+"""From a popped task to its agent's process, unless the task has been withdrawn or still runs somewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+
+from autoscaler_node import runs
+from autoscaler_node.api import ApiError
+from autoscaler_node.interruption import Runner
+from autoscaler_node.journal import Claim
+from autoscaler_node.rivals import Rivals
+from autoscaler_node.tasks import REQUEUES_FIELD, Tasks
+from autoscaler_node.tools import ToolError
+
+# The controller waits five minutes before it puts back a task that is in no queue, so the two never both act.
+GIVE_UP_S = 60
+
+
+class Start(Enum):
+    MARKED = "is marked as started"
+    WAITS = "waits for its earlier run to end"
+    TOO_LATE = "could not be started in time; the controller will put it back"
+    WITHDRAWN = "was withdrawn before it began"
+
+
+class Starter:
+    def __init__(self, tasks: Tasks, rivals: Rivals, runner: Runner, clock: Callable[[], float]) -> None:
+        self._tasks = tasks
+        self._rivals = rivals
+        self._runner = runner
+        self._clock = clock
+
+    def mark_started(self, claim: Claim, others: list[Claim]) -> Start:
+        """It is safe to repeat. The mailbox must already list the claim."""
+        task = self._tasks.status(claim, REQUEUES_FIELD)
+        if task.get("status") == "queued":
+            if claim.restarted or self._clock() - claim.popped_at > GIVE_UP_S:
+                return Start.TOO_LATE
+            if self._has_rival(claim, task, others):
+                return Start.WAITS
+            self._tasks.mark_started(claim, task)
+            task = self._tasks.status(claim)
+        if not _is_started_for(claim, task):
+            # The agent would run it whatever its status.
+            return Start.WITHDRAWN
+        claim.started, claim.restarted = task["started"], False
+        claim.note(task)
+        self._tasks.confirm_run(claim)
+        return Start.MARKED
+
+    def launch(self, claim: Claim) -> None:
+        """A failure is noted on the claim, which is then settled like any whose agent has died."""
+        try:
+            self._runner.start(claim)
+        except (OSError, ToolError) as error:
+            claim.unfit = f"clearml-agent could not be started: {error}"
+        except Exception as error:
+            if isinstance(error, ApiError) and not error.subcode:
+                # The server is only away, so the start is tried again.
+                claim.run = ""
+            else:
+                claim.cause = f"the task could not be prepared on {claim.worker}: {error!r}"
+            raise
+
+    def _has_rival(self, claim: Claim, task: runs.Row, others: list[Claim]) -> bool:
+        """While the task stays queued, the agent of an earlier run ends that run."""
+        here = any(other.run and other.task == claim.task for other in others)
+        rivals = ", ".join(["this VM"] if here else self._rivals.of(task))
+        if rivals and not claim.waits:
+            claim.waits = True
+            self._tasks.write_to_console(claim, f"autoscaler: this task waits until its run on {rivals} has ended")
+        return bool(rivals)
+
+
+def _is_started_for(claim: Claim, task: runs.Row) -> bool:
+    """Whether our own `tasks.started` took effect. An abort or the watchdog may have written over its reason since."""
+    if task.get("last_worker") != claim.worker:
+        return False
+    by_us = task["status_reason"] == runs.TAKEN_REASON + claim.worker or task.get("started") == claim.started
+    return runs.is_timed_out(task) or (task["status"] == "in_progress" and (by_us or runs.is_aborted(task)))
