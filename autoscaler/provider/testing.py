@@ -154,9 +154,10 @@ class ProviderContract:
         assert not isinstance(placements, str)
         assert all(isinstance(placement, str) for placement in placements)
 
-    def test_scripts_are_valid_bash(self, make_provider: MakeProvider) -> None:
+    def test_scripts_are_valid_bash(self, make_provider: MakeProvider, machine: Machine[Any]) -> None:
         provider = make_provider("contract")
-        for script in (provider.vm_id_script(), provider.spot_notice_script() or ""):
+        scripts = provider.vm_id_script(), provider.spot_notice_script(), provider.deallocate_script(machine)
+        for script in filter(None, scripts):
             parsed = subprocess.run(["bash", "-n"], input=script, text=True, capture_output=True, check=False)
             assert (parsed.returncode, parsed.stderr) == (0, "")
 

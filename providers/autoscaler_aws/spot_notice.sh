@@ -6,7 +6,7 @@ import calendar, http.client, json, sys, time
 def ask(method, path, headers):
     # Unlike urllib, http.client ignores the proxy variables.
     link = http.client.HTTPConnection(sys.argv[1], timeout=2)
-    link.request(method, "/latest/" + path, headers=headers)
+    link.request(method, "/latest/" + path, headers={**headers, "User-Agent": "cloud-autoscaler"})
     answer = link.getresponse()
     if answer.status != 200:
         raise OSError(answer.status)

@@ -1,5 +1,7 @@
 """The least custom role for a cloud's machines."""
 
+import json
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -16,8 +18,9 @@ _WHOLE_VMS = (
     *(f"Microsoft.Network/networkInterfaces/{verb}" for verb in ("write", "join/action", "delete")),
 )
 _ADDRESSES = tuple(f"Microsoft.Network/publicIPAddresses/{verb}" for verb in ("write", "join/action", "delete"))
+_OWN_RIGHTS = "Microsoft.Authorization/permissions/read"
 _DOCTOR = (
-    "Microsoft.Authorization/permissions/read",
+    _OWN_RIGHTS,
     "Microsoft.Compute/locations/publishers/artifacttypes/offers/skus/versions/read",
     "Microsoft.Compute/skus/read",
     "Microsoft.Network/routeTables/read",
@@ -70,6 +73,7 @@ def least_policy(fleet: str, cloud: AzureSettings, machines: Sequence[Machine[Az
     notes.append(
         f"Only `autoscaler doctor` uses {', '.join(_DOCTOR)}. Sizes and images need Reader on the subscription."
     )
+    notes += _deallocation_notes(fleet, cloud)
     return Policy(
         document={
             "Name": f"Autoscaler {fleet} in {cloud.resource_group}",
@@ -82,3 +86,26 @@ def least_policy(fleet: str, cloud: AzureSettings, machines: Sequence[Machine[Az
         command="az role definition create --role-definition @policy.json",
         notes=notes,
     )
+
+
+def _deallocation_notes(fleet: str, cloud: AzureSettings) -> list[str]:
+    group = group_id(cloud)
+    # The kind of a user's set is not known offline. A Flexible set's members are not below it, but in its group.
+    kinds = (_VMS, f"{_SETS}/virtualMachines") if cloud.scale_set else (_VMS,)
+    role = {
+        "Name": f"Autoscaler {fleet} VMs in {cloud.resource_group}",
+        "IsCustom": True,
+        "Description": f"Lets a VM of the fleet {fleet} deallocate itself",
+        "Actions": [*(f"{kind}/deallocate/action" for kind in kinds), _OWN_RIGHTS],
+        "AssignableScopes": [group],
+    }
+    whose = (
+        f"the identity in the model of {cloud.scale_set}" if cloud.scale_set else "the VMs' user-assigned `identity`"
+    )
+    narrower = ", or on the set alone if it is Uniform" if cloud.scale_set else ""
+    return [
+        "A VM that powers itself off while no controller runs is billed in full, unless it may deallocate itself. "
+        f"To allow that, run: az role definition create --role-definition {shlex.quote(json.dumps(role))}",
+        f"Assign that role to {whose} on {group}{narrower}. Tasks share that identity, so any task could then "
+        "deallocate every VM there.",
+    ]

@@ -1,5 +1,6 @@
 """The provider contract, on Azure."""
 
+import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from importlib.resources import files
@@ -74,6 +75,11 @@ class AzureProvider(Provider[AzureSettings, AzureOptions]):
 
     def spot_notice_script(self) -> str:
         return self._script("spot_notice.sh")
+
+    def deallocate_script(self, machine: Machine[AzureOptions]) -> str:
+        manager, identity = self.settings.endpoint.rstrip("/"), self.vm_identity(machine).name
+        script = self._script("deallocate.sh").replace("@RESOURCE_MANAGER@", shlex.quote(manager))
+        return script.replace("@IDENTITY@", shlex.quote(identity))
 
     def vm_identity(self, machine: Machine[AzureOptions]) -> VmIdentity:
         identity = machine.options.over(self.settings).identity

@@ -6,7 +6,7 @@ import contextlib, email.utils, http.client, json, sys, time
 def ask(path, timeout):
     # Unlike urllib, http.client ignores the proxy variables.
     with contextlib.closing(http.client.HTTPConnection(sys.argv[1], timeout=timeout)) as link:
-        link.request("GET", "/metadata/" + path, headers={"Metadata": "true"})
+        link.request("GET", "/metadata/" + path, headers={"Metadata": "true", "User-Agent": "cloud-autoscaler"})
         answer = link.getresponse()
         if answer.status != 200:
             raise OSError("HTTP %d" % answer.status)

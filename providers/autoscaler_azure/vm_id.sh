@@ -9,7 +9,7 @@ for pause in 0, 0.2, 0.5, 1, 2:
         # Unlike urllib, http.client ignores the proxy variables.
         link = http.client.HTTPConnection(sys.argv[1], timeout=5)
         path = "/metadata/instance/compute/vmId?api-version=2021-02-01&format=text"
-        link.request("GET", path, headers={"Metadata": "true"})
+        link.request("GET", path, headers={"Metadata": "true", "User-Agent": "cloud-autoscaler"})
         answer = link.getresponse()
         vm = answer.read().decode().strip().lower()
         if answer.status == 200 and re.fullmatch(r"[0-9a-f-]{36}", vm):

@@ -9,7 +9,8 @@ def ask(key):
     # Unlike urllib, http.client ignores the proxy variables.
     link = http.client.HTTPConnection(sys.argv[1], timeout=2)
     try:
-        link.request("GET", "/computeMetadata/v1/instance/" + key, headers={"Metadata-Flavor": "Google"})
+        headers = {"Metadata-Flavor": "Google", "User-Agent": "cloud-autoscaler"}
+        link.request("GET", "/computeMetadata/v1/instance/" + key, headers=headers)
         answer = link.getresponse()
         return answer.read().decode().strip() if answer.status == 200 else ""
     except (OSError, ValueError, http.client.HTTPException):

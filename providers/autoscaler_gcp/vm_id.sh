@@ -6,7 +6,8 @@ import http.client, re, sys, time
 def ask(key):
     # Unlike urllib, http.client ignores the proxy variables.
     link = http.client.HTTPConnection(sys.argv[1], timeout=2)
-    link.request("GET", "/computeMetadata/v1/instance/" + key, headers={"Metadata-Flavor": "Google"})
+    headers = {"Metadata-Flavor": "Google", "User-Agent": "cloud-autoscaler"}
+    link.request("GET", "/computeMetadata/v1/instance/" + key, headers=headers)
     answer = link.getresponse()
     if answer.status != 200:
         raise OSError("HTTP %d for %s" % (answer.status, key))

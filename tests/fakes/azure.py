@@ -16,6 +16,7 @@ from base64 import b64decode
 from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
+from tests.fakes.azure_metadata import vm_token
 from tests.fakes.azure_model import (
     COMPUTE,
     GROUP,
@@ -40,15 +41,22 @@ _ROUTES = {
     "delete_members": ("POST", f"{_SET}/delete"),
     "list_members": ("GET", f"{_SET}/virtualMachines"),
     "member_console": ("POST", f"{_SET}/virtualMachines/([^/]+)/retrieveBootDiagnosticsData"),
+    "deallocate_member": ("POST", f"{_SET}/virtualMachines/([^/]+)/deallocate"),
     "list_vms": ("GET", f"{COMPUTE}/virtualMachines"),
     "get_vm": ("GET", _VM),
     "create_vm": ("PUT", _VM),
     "update_vm": ("PATCH", _VM),
     "delete_vm": ("DELETE", _VM),
+    "deallocate_vm": ("POST", f"{_VM}/deallocate"),
     "vm_console": ("POST", f"{_VM}/retrieveBootDiagnosticsData"),
     "get_operation": ("GET", "/operations/([^/]+)"),
     "list_autoscale": ("GET", f"{GROUP}/providers/Microsoft.Insights/autoscalesettings"),
     **{action: ("GET", form) for action, form in READS.items()},
+}
+_VM_NEEDS = {
+    "deallocate_vm": "Microsoft.Compute/virtualMachines/deallocate/action",
+    "deallocate_member": "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/deallocate/action",
+    "list_permissions": "Microsoft.Authorization/permissions/read",
 }
 
 
@@ -87,6 +95,8 @@ class FakeAzure:
         self.etag_drift = 0
         """How far a set's ETag moves by itself after a growth. Azure's own work on members is known to move it."""
         self.clock = time.time
+        self.vm_actions = []
+        """What the role of the VMs' managed identity allows."""
         self._last_moment = 0
         self._operations = {}
         self._planned = []
@@ -189,7 +199,8 @@ class FakeAzure:
                 return refusal.status, {"error": refusal.error}, wait
 
     def _carry_out(self, method, path, query, headers, body):
-        if headers.get("Authorization") != f"Bearer {TOKEN}":
+        is_a_vms = headers.get("Authorization") == f"Bearer {vm_token(self.url + '/')}"
+        if headers.get("Authorization") != f"Bearer {TOKEN}" and not is_a_vms:
             raise Refusal("InvalidAuthenticationToken")
         routes = ((name, re.fullmatch(form, path, re.I)) for name, (verb, form) in _ROUTES.items() if verb == method)
         action, match = next(((name, match) for name, match in routes if match), (None, None))
@@ -205,6 +216,10 @@ class FakeAzure:
             raise plan
         if callable(plan):
             plan()
+        if is_a_vms and _VM_NEEDS.get(action) not in self.vm_actions:
+            raise Refusal("AuthorizationFailed")
+        if is_a_vms and action == "list_permissions":
+            return 200, {"value": [{"actions": self.vm_actions, "notActions": []}]}, {}
         if action in READS:
             return 200, getattr(self.subscription, action)(*match.groups()), {}
         answer = copy.deepcopy(getattr(self, f"_{action}")(call, *match.groups()))
@@ -384,6 +399,16 @@ class FakeAzure:
 
     def _delete_vm(self, call, name):
         return (202, None, self._begin(self._delete([vm]))) if (vm := self._vm(name)) else (204, None, {})
+
+    def _deallocate_vm(self, call, name):
+        return self._deallocate(self._vm(name))
+
+    def _deallocate_member(self, call, name, instance_id):
+        return self._deallocate(next(vm for vm in self._members(self._set(name)) if vm.instance_id == instance_id))
+
+    def _deallocate(self, vm):
+        vm.provisioning, vm.power = "Updating", "deallocating"
+        return 202, None, self._begin(lambda: setattr(vm, "state", "deallocated"))
 
     def _vm_console(self, call, name):
         return 200, {"serialConsoleLogBlobUri": f"{self.url}/blobs/{self._vm(name).id}?sig=signature"}, {}

@@ -111,7 +111,7 @@ class MetadataHandler(BaseHTTPRequestHandler):
         return self.reply(*(answers.pop(0) if len(answers) > 1 else answers[0]))
 
     def reply(self, status, text):
-        self.send_response(status)
+        self.send_response(status if self.headers["User-Agent"] == "cloud-autoscaler" else 403)
         self.end_headers()
         self.wfile.write(text.encode())
 

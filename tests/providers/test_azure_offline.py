@@ -133,6 +133,7 @@ def run_script():
         def do_GET(self):
             path, status, body = answers.pop(0)
             right = self.path.startswith(f"/metadata/{path}?api-version=") and self.headers["Metadata"] == "true"
+            right &= self.headers["User-Agent"] == "cloud-autoscaler"
             self.send_response(status if right else 400)
             self.end_headers()
             self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())

@@ -20,7 +20,8 @@ class Metadata(BaseHTTPRequestHandler):
 
     def do_GET(self):
         answers = self.server.answers.get(self.path.removeprefix("/computeMetadata/v1/instance/")) or [404]
-        answer = answers.pop(0) if self.headers["Metadata-Flavor"] == "Google" else 403
+        is_sound = (self.headers["Metadata-Flavor"], self.headers["User-Agent"]) == ("Google", "cloud-autoscaler")
+        answer = answers.pop(0) if is_sound else 403
         if isinstance(answer, int):
             self.send_error(answer)
         elif answer is not HANG_UP:
