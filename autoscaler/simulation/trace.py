@@ -22,9 +22,12 @@ _LONGEST_S = LONGEST_DAYS * 86400
 _LATEST_S = 1e10
 # Narrower than float(), which takes nan, inf and 1_000.
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_QUOTED_FIELD = re.compile(r'("(?<![^,\r\n ]")[^"]*+(?:""[^"]*+)*+")[ \t]*')
+_SEPARATORS = ",;\t|"
+# A number that is a thousand times larger where its mark groups digits.
+_EITHER_WAY = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_MOST_TITLE_ROWS = 10
 # A spreadsheet would run such a cell, unless an apostrophe is put before it.
-_FORMULA = re.compile(r"'*[=+@\t\r-]")
+_FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+@\-\uff1d\uff0b\uff0d\uff20])")
 
 
 class BadTrace(Exception):
@@ -42,7 +45,9 @@ class Trace:
 
 def read_trace(path: Path) -> Trace:
     """Raises BadTrace."""
-    rows = _rows(path)
+    text = _text(path)
+    separator, skipped, start = _find_header(text)
+    rows = _rows(path, text[start:], separator, skipped + 1)
     line, header = next(rows, (0, []))
     if not header:
         raise BadTrace(path, None, f"is empty; a trace starts with the header {','.join(COLUMNS)}")
@@ -53,10 +58,12 @@ def read_trace(path: Path) -> Trace:
     below = list(islice(rows, MOST_JOBS + 1))
     if len(below) > MOST_JOBS:
         raise BadTrace(path, below[-1][0], f"this is past the limit of {MOST_JOBS:,} jobs; replay a shorter period")
+    numbers = [cells[place] for _, cells in below for place in places[:2] if place < len(cells)]
+    marks = _decimal_marks(numbers, separator)
     jobs: list[tuple[int, Job]] = []
     try:
         for line, cells in below:
-            jobs.append((line, _job(cells, places, len(header))))
+            jobs.append((line, _job(cells, places, len(header), marks)))
     except ValueError as error:
         raise BadTrace(path, line, str(error)) from None
     if not jobs:
@@ -90,19 +97,37 @@ def same_spelling(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+def _find_header(text: str) -> tuple[str, int, int]:
+    """Its separator, and how many lines and characters come before it, such as a title or Excel's `sep=;`."""
+    found = [(0, ",", 0, 0)]
+    start = 0
+    for number, line in enumerate(islice(io.StringIO(text, newline=""), _MOST_TITLE_ROWS + 1)):
+        for separator in _SEPARATORS:
+            names = {name.strip().strip('"').strip().lower() for name in line.split(separator)}
+            found.append((len(names.intersection(COLUMNS)), separator, number, start))
+        start += len(line)
+    return max(found, key=lambda entry: entry[0])[1:]
+
+
+def _decimal_marks(numbers: Sequence[str], separator: str) -> str:
+    """Those that surely are, even before three digits. Semicolons are for languages that write 1.234,5."""
+    sure = {mark for number in numbers if not _EITHER_WAY.fullmatch(number) for mark in ".," if number.count(mark) == 1}
+    return "".join(sure) if len(sure) == 1 else "." if separator != ";" and not sure else ""
+
+
+def _rows(path: Path, text: str, separator: str, first: int) -> Iterator[tuple[int, list[str]]]:
     """Those that are not blank, each with the line that it starts on."""
     # Only a strict reader notices a quote left open, which swallows rows. But it allows no space after a quoted field.
-    text = _text(path)
-    if '" ' in text or '"\t' in text:
-        text = _QUOTED_FIELD.sub(r"\1", text)
-    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True)
-    line = 1
+    spaces = " \t".replace(separator, "")
+    if any(f'"{space}' in text for space in spaces):
+        text = re.sub(rf'("(?<![^{separator}\r\n ]")[^"]*+(?:""[^"]*+)*+")[{spaces}]*', r"\1", text)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
+    line = first
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
                 yield line, cells
-            line = reader.line_num + 1
+            line = reader.line_num + first
     except csv.Error as error:
         raise BadTrace(path, line, f"is not valid CSV ({error}); is a quote left open?") from None
 
@@ -126,9 +151,6 @@ def _places(header: Sequence[str]) -> list[int]:
     names = [name.lower() for name in header]
     if missing := [column for column in COLUMNS if column not in names]:
         found = ",".join(header)
-        for separator, called in ((";", "semicolons"), ("\t", "tabs"), ("|", "bars")):
-            if separator in found:
-                raise ValueError(f"the columns are separated by {called}; use commas, and a point for decimals")
         raise ValueError(
             f"the header lacks {', '.join(missing)}; "
             f"the first line must name the columns {','.join(COLUMNS)}, but is {_quoted(found)}"
@@ -138,7 +160,7 @@ def _places(header: Sequence[str]) -> list[int]:
     return [names.index(column) for column in COLUMNS]
 
 
-def _job(cells: Sequence[str], places: Sequence[int], width: int) -> Job:
+def _job(cells: Sequence[str], places: Sequence[int], width: int, marks: str) -> Job:
     if any(cells[width:]):
         raise ValueError(
             f"has {len(cells)} fields, but the header has {width}; "
@@ -147,7 +169,7 @@ def _job(cells: Sequence[str], places: Sequence[int], width: int) -> Job:
     submit, duration, queue = values = [cells[place] if place < len(cells) else "" for place in places]
     if "" in values:
         raise ValueError(f"{COLUMNS[values.index('')]} is missing")
-    submit_s, duration_s = _seconds("submit_s", submit), _seconds("duration_s", duration)
+    submit_s, duration_s = _seconds("submit_s", submit, marks), _seconds("duration_s", duration, marks)
     if submit_s > _LATEST_S:
         raise ValueError(f"submit_s is {_quoted(submit)}, which is too large for seconds; is it in milliseconds?")
     if duration_s > _LONGEST_S:
@@ -155,10 +177,13 @@ def _job(cells: Sequence[str], places: Sequence[int], width: int) -> Job:
     return Job(submit_s, duration_s, queue.removeprefix("'") if _FORMULA.match(queue) else queue)
 
 
-def _seconds(column: str, text: str) -> float:
-    if not _NUMBER.fullmatch(text):
+def _seconds(column: str, text: str, marks: str) -> float:
+    if (either := _EITHER_WAY.fullmatch(text)) and either[1] not in marks:
+        whole, part = text.split(either[1])
+        raise ValueError(f"{column} is {_quoted(text)}, which can be read two ways; write {whole}{part} or {text}0")
+    if not _NUMBER.fullmatch(number := text.replace(",", ".")):
         raise ValueError(f"{column} is {_quoted(text)}, but must be a number of seconds such as 3600 or 12.5")
-    if (seconds := float(text)) < 0:
+    if (seconds := float(number)) < 0:
         raise ValueError(f"{column} is {_quoted(text)}, but must not be negative")
     return seconds
 

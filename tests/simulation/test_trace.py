@@ -24,6 +24,10 @@ SPELLINGS = {
     "columns": 'Queue,note,DURATION_S,submit_s,\ntrain,"two\nlines, 5"" wide",600,0,\ndonnées 训练,,90,30.5\n',
     "quotes-and-spaces": ' "submit_s" , duration_s ,queue \n"0", "600" ,"train" \n 30.5 ,\t90, données 训练 \n',
     "blank-rows": f"\n{HEADER}\n0,600,train,,\n,,\n  \n30.5,90,données 训练\n\n",
+    "semicolons": "submit_s;duration_s;queue\n0;600;train\n30.5;90.000;données 训练\n",
+    "decimal-commas": 'sep=;\r\n"submit_s";"duration_s";"queue"\r\n0;600,000;train\r\n30,5;90;données 训练\r\n',
+    "tabs": 'submit_s\tnote\tduration_s\tqueue\n"0"\t\t"600" \ttrain\n30.5\ta, b; c\t90\tdonnées 训练\n',
+    "title": f"Jobs of May,,\n,,\n{HEADER}0,600,train\n30.5,90,données 训练\n",
     "numbers-unsorted": HEADER + "30.50,9e1,données 训练\n.0,+600.,train\n",
 }
 
@@ -36,8 +40,10 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, text):
 MISTAKES = {
     ": is empty": "\n",
     ":1: there are no jobs": HEADER,
-    ":1: the columns are separated by semicolons": "submit_s;duration_s;queue\n0;1,5;train\n",
-    ":1: the columns are separated by tabs": "submit_s\tduration_s\tqueue\n",
+    ":2: duration_s is '3.600', which can be read two ways": "submit_s;duration_s;queue\n0;3.600;train\n",
+    ":3: duration_s is '3.600', which can be": "submit_s\tduration_s\tqueue\n0,5\t1\ttrain\n0\t3.600\ttrain\n",
+    ":3: duration_s is '3,600', which can be": "sep=\t\nsubmit_s\tduration_s\tqueue\n0\t3,600\ttrain\n",
+    ":1: the header lacks queue": "submit_s;duration_s;pool\n",
     ":1: is not UTF-8 text (UTF-16": (HEADER + "0,1,train\n").encode("utf-16"),
     ":3: is not UTF-8": (HEADER + "0,1,train\n0,1,données\n").encode("latin-1"),
     ":1: the header lacks duration_s": "submit_s,duration,queue\n",
