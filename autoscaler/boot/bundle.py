@@ -5,7 +5,7 @@ import io
 import json
 import zipfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
@@ -14,7 +14,9 @@ from urllib.parse import urljoin
 
 from distlib.index import DEFAULT_INDEX
 
-from autoscaler.config.models import SILENCE_LIMITS, MachineEntry, Pool
+from autoscaler.config.agent_conf import public_conf
+from autoscaler.config.models import SILENCE_LIMITS, Config, MachineEntry, Pool
+from autoscaler.config.variables import as_written
 from autoscaler.provider import Provider
 
 NODE = resources.files("autoscaler_node")
@@ -26,6 +28,8 @@ class Bundle:
     files: dict[str, bytes]
     archive: bytes
     sha256: str
+    carried: dict[str, Any] = field(repr=False)
+    """The settings that came from variables. The bundle has them as `${NAME}`, and the user data has their values."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +43,41 @@ class ProbeOnly:
 
 
 def build_bundle(
-    pool: Pool, machine: MachineEntry, provider: Provider[Any, Any], probe_only: ProbeOnly | None = None
+    config: Config, pool: Pool, machine: MachineEntry, provider: Provider[Any, Any], probe_only: ProbeOnly | None = None
 ) -> Bundle:
+    public = _settings(as_written(pool, config.written), as_written(machine, config.written), probe_only)
+    carried = _difference(_settings(pool, machine, probe_only), public)
+    agent = pool.agent_for(machine)
+    files = {"settings.json": json.dumps(public, indent=2).encode() + b"\n"}
+    files["clearml.conf"] = _conf(config, agent.conf).encode()
+    if machine.spot and (notice := provider.spot_notice_script()):
+        files["spot_notice.sh"] = notice.encode()
+    if deallocate := provider.deallocate_script(machine.spec):
+        files["deallocate.sh"] = deallocate.encode()
+    known_hosts = agent.git.known_hosts if agent.git else None
+    texts = agent.init_script, agent.constraints, agent.conda.environment_file, known_hosts
+    files |= {name: text.encode() for name, text in zip(USERS_FILES, texts, strict=True) if text}
+
+    code, packed_code = _node_code()
+    archive = _packed(files, onto=packed_code)
+    return Bundle(code | files, archive, hashlib.sha256(archive).hexdigest(), carried)
+
+
+def _conf(config: Config, conf: str) -> str:
+    """The pool's own lines come last, and so win."""
+    settings = config.clearml.api_settings if config.clearml else {}
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()) + public_conf(conf)
+
+
+def _difference(settings: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _difference(value, other[name]) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if value != other[name]
+    }
+
+
+def _settings(pool: Pool, machine: MachineEntry, probe_only: ProbeOnly | None) -> dict[str, Any]:
     agent, keepalive = pool.agent_for(machine), pool.network.keepalive
     timing = {
         "idle_s": int(keepalive.idle.total_seconds()),
@@ -48,7 +85,7 @@ def build_bundle(
         "interval_s": int(min(keepalive.interval, keepalive.idle).total_seconds()),
         "count": keepalive.count,
     }
-    settings = {
+    return {
         "queues": [{"name": queue.name, "slots_per_task": queue.slots_per_task} for queue in pool.queues],
         "slots": machine.slots,
         "gpus": machine.gpus,
@@ -81,19 +118,6 @@ def build_bundle(
         "probe": pool.probe.model_dump(include={"enabled", "targets", "samples", "ignore"}),
         "probe_only": probe_only and asdict(probe_only),
     }
-    files = {"settings.json": json.dumps(settings, indent=2).encode() + b"\n"}
-    files["clearml.conf"] = agent.conf.encode()
-    if machine.spot and (notice := provider.spot_notice_script()):
-        files["spot_notice.sh"] = notice.encode()
-    if deallocate := provider.deallocate_script(machine.spec):
-        files["deallocate.sh"] = deallocate.encode()
-    known_hosts = agent.git.known_hosts if agent.git else None
-    texts = agent.init_script, agent.constraints, agent.conda.environment_file, known_hosts
-    files |= {name: text.encode() for name, text in zip(USERS_FILES, texts, strict=True) if text}
-
-    code, packed_code = _node_code()
-    archive = _packed(files, onto=packed_code)
-    return Bundle(code | files, archive, hashlib.sha256(archive).hexdigest())
 
 
 @cache

@@ -11,10 +11,13 @@ from autoscaler.boot.access import access_settings
 from autoscaler.boot.bundle import NODE, ProbeOnly, build_bundle
 from autoscaler.boot.shrinking import shrunk
 from autoscaler.config.identities import needs
+from autoscaler.config.mistakes import SHORTEST_SECRET
 from autoscaler.config.models import Config, Connection, MachineEntry
 from autoscaler.config.references import CLOUD_OF_STORE
+from autoscaler.config.variables import names_in
 from autoscaler.provider import UserDataFormat
 from autoscaler_node.access.variables import for_parameters, is_proxy, replaced
+from autoscaler_node.docker_mode.options import parse
 
 STAGE1_MODULES = ("__init__", "home", "route", "api", "mailbox", "steps", "stage1")
 PIN_MODULES = ("probe/__init__", "probe/job", "probe/system", "network/__init__", "network/pins", "network/cures")
@@ -42,7 +45,7 @@ class Boot:
         clearml = config.clearml or Connection(api_server="${CLEARML_API_HOST}")
         agent = pool.agent_for(machine)
         provider = config.provider(machine.cloud)
-        self.bundle = build_bundle(pool, machine, provider, probe_only)
+        self.bundle = build_bundle(config, pool, machine, provider, probe_only)
         self._format = cloud.provider_class.user_data_format
         self._limit = cloud.provider_class.user_data_limit
         access = access_settings(agent)
@@ -51,6 +54,12 @@ class Boot:
         # For any other VM, those two say it all.
         if referred or agent.registries or "git.ssh_key" in access["secrets"]:
             self._secrets["access"] = access
+        if self.bundle.carried:
+            self._secrets["settings"] = self.bundle.carried
+        # The VM keeps these out of its logs and command lines, as it does `env`.
+        if variables := _in_docker_arguments(config, agent.docker.arguments if agent.docker else []):
+            self._secrets["variables"] = variables
+        self._variables = config.variables
         api_server = cloud.clearml.api_server or clearml.api_server
         self._open_parameters = {
             "fleet": config.fleet,
@@ -77,6 +86,8 @@ class Boot:
             self._open_parameters["network_in_stage1"] = False
             if pool.network.nameservers or pool.network.hosts or pool.network.mtu:
                 self._open_parameters["pins_in_stage1"] = True
+        if clearml.ca_pem and not clearml.ca_is_named and self.size_problem():
+            self._open_parameters["ca_pem"] = agent.ca_file
 
     def user_data(self, *, launch: str, token: str, bundle_task: str) -> bytes:
         return self._encode(self._parameters(launch, token, bundle_task))
@@ -93,7 +104,8 @@ class Boot:
             return None
         return (
             f"the user data would be {size} bytes, and this cloud takes {self._limit}: "
-            "shorten agent.env, agent.git or a ca_file, which travel in it, or refer to large secrets in a secret store"
+            "shorten agent.env, agent.git, a ca_file or a variable's value, which travel in it, "
+            "or refer to large secrets in a secret store"
         )
 
     def _parameters(self, launch: str, token: str, bundle_task: str) -> dict[str, Any]:
@@ -101,7 +113,7 @@ class Boot:
         return self._open_parameters | {"launch": launch, "bundle": bundle, "token": token} | self._secrets
 
     def _masked_parameters(self) -> dict[str, Any]:
-        masked: dict[str, Any] = {name: dict.fromkeys(self._secrets[name], MASK) for name in ("env", "git")}
+        masked: dict[str, Any] = {name: dict.fromkeys(secrets, MASK) for name, secrets in self._secrets.items()}
         if access := self._secrets.get("access"):
             # A user's name can be a token.
             users = {
@@ -109,13 +121,36 @@ class Boot:
                 "registries": [entry | {"user": entry["user"] and MASK} for entry in access["registries"]],
             }
             masked["access"] = replaced(access, lambda _, secret: MASK if isinstance(secret, str) else secret) | users
-        return self._parameters(NO_ID, MASK, NO_ID) | masked
+        shown: dict[str, Any] = _unexpanded(self._parameters(NO_ID, MASK, NO_ID) | masked, self._variables)
+        return shown
 
     def _encode(self, parameters: dict[str, Any]) -> bytes:
         if self._format is UserDataFormat.PARAMETERS:
             return json.dumps(parameters).encode()
         script = _script(parameters, readable=False).encode()
         return gzip.compress(script, mtime=0) if self._format is UserDataFormat.GZIP else script
+
+
+def _in_docker_arguments(config: Config, words: list[str]) -> dict[str, str]:
+    used = {name: config.variables.get(name, "") for name in names_in(" ".join(config.written.get(tuple(words), ())))}
+    # Where a variable stands for whole options, a secret is what one of them gives the container.
+    if options := [value for value in used.values() if value.lstrip().startswith("-")]:
+        given = (one.value.partition("=") for one in parse(words) if one.flag == "--env")
+        used |= {name: value for name, _, value in given if any(f"{name}=" in text for text in options)}
+    return {name: value for name, value in used.items() if value and any(value in word for word in words)}
+
+
+def _unexpanded(value: Any, variables: dict[str, str]) -> Any:
+    """Parameters with `${NAME}` in place of what a variable gave them."""
+    if isinstance(value, dict):
+        return {key: _unexpanded(part, variables) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_unexpanded(part, variables) for part in value]
+    if isinstance(value, str):
+        for variable, text in sorted(variables.items(), key=lambda pair: -len(pair[1])):
+            if len(text := text.strip().rstrip("/")) >= SHORTEST_SECRET:
+                value = value.replace(text, f"${{{variable}}}")
+    return value
 
 
 def _web_server_for(api_server: str) -> str | None:

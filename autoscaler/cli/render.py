@@ -9,7 +9,7 @@ from autoscaler.cli.setup import check_user_data, loaded
 
 
 def render_boot(path: Path, pool: str, cloud: str | None, out: Path) -> None:
-    with loaded(path, offline=True) as config:
+    with loaded(path, offline=True, strict=True) as config:
         check_user_data(config)
     if pool not in config.pools:
         raise unknown_name("pool", pool, config.pools)

@@ -1,9 +1,8 @@
 """The `agent` section of a pool or a machine: how tasks run."""
 
-import shlex
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import Field, SecretStr, WithJsonSchema
 
 from autoscaler.config.fields import AgentVersion, CudaVersion, EnvName, Word, matching
 from autoscaler.config.mistakes import Key
@@ -19,15 +18,13 @@ FileText = str
 Channel = Annotated[str, matching(r"[^\s@]+", "must be a channel's name or address, with no password")]
 PackageName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9._-]*", "must be a package's name, such as torch")]
 DriverBranch = Annotated[str, matching(r"[0-9]{3}", "must be a branch of NVIDIA's driver, such as 580")]
-
-
-def _split(value: object) -> object:
-    return shlex.split(value) if isinstance(value, str) else value
+# The reader has split it: see `docker_arguments`.
+_OR_ONE_LINE = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]})
 
 
 class Docker(Settings):
     image: Word
-    arguments: Annotated[list[str], BeforeValidator(_split)] = Field(default_factory=list)
+    arguments: Annotated[list[str], _OR_ONE_LINE] = Field(default_factory=list)
     pre_pull: list[Word] = Field(default_factory=list)
     registries: Registries = Field(default_factory=list)
 

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from autoscaler.config.credentials import credential_lines
 from autoscaler.config.hocon import BrokenHocon, OversizedHocon, UnresolvedHocon, include_lines, parse_hocon
+from autoscaler.config.hocon_outline import STRING, without_comments
 from autoscaler.config.mistakes import Key, Report
 
 # The text is searched, not the parsed tree: a value that a later line overrides is stored all the same.
@@ -18,10 +20,17 @@ _CREDENTIAL = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_HARMLESS = re.compile(r"|\\|\$\{.*|\$[A-Z_]+|[\[{#].*|(?i:true|false|null)[\]}]*")
+_HARMLESS = re.compile(r"|\\|\$\{.*|\$[A-Z_][A-Z_0-9]*|[\[{#].*|(?i:true|false|null)[\]}]*")
+_KEY_PAIR = re.compile(r'\bcredentials"?\s*[:=]?\s*\{(?=[^{}]*access_key)(?=[^{}]*secret_key)[^{}]*\}')
+_HALF = re.compile(rf'((?:access|secret)_key"?[ \t]*[:=][ \t]*)(?:{STRING}|[^\s,}}"]+)')
 _ADVICE = (
     "the whole ClearML workspace can read `conf`: use agent.git, or put it in agent.env and refer to it here as ${NAME}"
 )
+
+
+def public_conf(text: str) -> str:
+    """For the bundle, line for line. VMs need no comments, and log in with a token and not with a pasted key pair."""
+    return _KEY_PAIR.sub(lambda pair: _HALF.sub(r'\1""', pair[0]), without_comments(text))
 
 
 def check_agent_conf(text: str, key: Key, report: Report) -> None:
@@ -36,12 +45,9 @@ def check_agent_conf(text: str, key: Key, report: Report) -> None:
         report.add(key, f"{error}{advice}", in_config(error.line and error.line - 1))
     for line in include_lines(text):
         report.add(key, "`include` is not supported; write the settings themselves here", in_config(line))
-    lines = text.split("\n")
-    for line in _credential_lines(text):
-        if lines[line - 1].lstrip().startswith(("#", "//")):
-            report.warn(key, f"this comment seems to hold a credential, and {_ADVICE}", in_config(line))
-        else:
-            report.add(key, f"holds a credential, and {_ADVICE}", in_config(line))
+    public = public_conf(text)
+    for line in {*_credential_lines(public), *credential_lines(public)}:
+        report.refuse(key, f"holds a credential, and {_ADVICE}", in_config(line))
 
 
 @lru_cache(maxsize=16)  # An alias may give one text to every pool.

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
-from autoscaler.config.fields import server_url
+from autoscaler.config.api_settings import API_SETTINGS, api_setting, own_authorities
+from autoscaler.config.fields import server_url, storage_url
 from autoscaler.config.files import Unreadable, find, read_certificates, read_text
-from autoscaler.config.hocon import BrokenHocon, include_lines, line_at, parse_hocon
+from autoscaler.config.hocon import BrokenHocon, include_lines, line_at, parse_hocon, parse_sections
 from autoscaler.config.mistakes import Mistake, Report
 from autoscaler.config.models import Addresses, ClearMLSection, Connection
 from autoscaler.config.validation import validate
@@ -32,6 +34,7 @@ _CONF_KEYS = {
     "access_key": ("api.credentials.access_key",),
     "secret_key": ("api.credentials.secret_key",),
     "verify_certificate": ("api.verify_certificate",),
+    **{key: (key,) for key in API_SETTINGS},
 }
 _CREDENTIALS = ("access_key", "secret_key", "token")
 _BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
@@ -72,9 +75,11 @@ def find_connection(
     search.sources[1:] = [source for source in search.sources[1:] if source.is_about(api_server or "")]
     web_server = search.address("web_server", search.first("web_server"))
     files_server = search.address("files_server", search.first("files_server"))
-    verify_certificate, ca_pem = search.trust()
+    verify_certificate, ca_pem = search.trust(api_server or "")
     if not api_server:
         return None
+    url = urlsplit(api_server)
+    may_be_private = not offline and url.scheme == "https" and not (url.hostname or "").endswith(".clear.ml")
     return Connection(
         api_server=api_server,
         web_server=web_server,
@@ -82,9 +87,11 @@ def find_connection(
         access_key=credentials.get("access_key", ""),
         secret_key=credentials.get("secret_key", ""),
         token=credentials.get("token", ""),
-        ca_pem=ca_pem,
+        ca_pem=ca_pem or (own_authorities(environ) if verify_certificate and may_be_private else None),
+        ca_is_named=bool(ca_pem),
         verify_certificate=verify_certificate,
         proxy=section.proxy.get_secret_value() if section.proxy else None,
+        api_settings=search.api_settings(),
         in_config=frozenset(section.model_fields_set),
     )
 
@@ -118,10 +125,14 @@ class _Search:
     def address(self, name: str, source: _Source | None) -> str | None:
         if source and source.values[name]:
             try:
-                return server_url(source.values[name])
+                return (storage_url if name == "files_server" else server_url)(source.values[name])
             except ValueError as error:
-                self._fault(source, name, str(error))
+                self._fault(source, name, str(error), only_vms_need_it=name != "api_server")
         return None
+
+    def api_settings(self) -> dict[str, Any]:
+        found = {key: api_setting(key, source.values[key]) for key in API_SETTINGS if (source := self.first(key))}
+        return {key: value for key, value in found.items() if value is not None}
 
     def credentials(self, api_server: str | None) -> dict[str, str]:
         source = self.first(*_CREDENTIALS)
@@ -137,39 +148,43 @@ class _Search:
                 return {}
         return {name: source.values[name] for name in ("access_key", "secret_key")}
 
-    def trust(self) -> tuple[bool, str | None]:
+    def trust(self, api_server: str) -> tuple[bool, str | None]:
         """Whether to verify the server's certificate, and any further authorities to trust."""
         source = self.first("verify_certificate", "ca_file")
-        if source is None:
-            return True, None
-        setting = source.values.get("verify_certificate") or "true"
+        setting = (source and source.values.get("verify_certificate")) or "true"
+        verifies, has_tls = _BOOLEANS.get(setting.lower(), True), api_server.startswith("https:")
         # Outside the config, ClearML lets `verify_certificate` be the path of a CA file.
         name = "ca_file" if setting.lower() in _BOOLEANS else "verify_certificate"
-        ca_pem = None
-        if source.values.get(name):
+        if source and source.values.get(name):
             try:
-                ca_pem = read_certificates(find(source.values[name], source.folder, self._environ))
+                return verifies, read_certificates(find(source.values[name], source.folder, self._environ))
             except Unreadable as error:
-                self._fault(source, name, f"the CA file {error}")
-        return _BOOLEANS.get(setting.lower(), True), ca_pem
+                self._fault(source, name, f"the CA file {error}", only_vms_need_it=not has_tls)
+        return verifies, None
 
-    def _fault(self, source: _Source, name: str, message: str) -> None:
-        fatal = source is self._config or not self._offline
-        (self._report.mistakes if fatal else self._report.warnings).append(source.mistake(name, message))
+    def _fault(self, source: _Source, name: str, message: str, *, only_vms_need_it: bool = False) -> None:
+        if source is self._config:
+            faults = self._report.mistakes
+        elif self._offline:
+            faults = self._report.warnings
+        else:
+            faults = self._report.refusals if only_vms_need_it else self._report.mistakes
+        faults.append(source.mistake(name, message))
 
     def _add_clearml_conf(self) -> bool:
         """Whether it was needed but could not be read."""
         needed = not self._offline and not (self.first("api_server") and self.first(*_CREDENTIALS))
         path = _clearml_conf_path(self._environ)
-        if path is None or (not needed and all(map(self.first, Addresses.model_fields))):
+        if path is None:
             return False
+        # It may still say how to talk to the server, but its faults are then nobody's concern here.
+        is_spare = not needed and all(map(self.first, Addresses.model_fields))
+        report = Report(self._report.file) if is_spare else self._report
         try:
-            self.sources.append(_from_clearml_conf(path, self._environ, self._report))
+            self.sources.append(_from_clearml_conf(path, self._environ, report))
         except (Unreadable, BrokenHocon) as error:
             line = error.line if isinstance(error, BrokenHocon) else None
-            (self._report.mistakes if needed else self._report.warnings).append(
-                Mistake(str(path), line, "", str(error))
-            )
+            (report.mistakes if needed else report.warnings).append(Mistake(str(path), line, "", str(error)))
             return needed
         return False
 
@@ -187,8 +202,9 @@ def _from_config(data: Mapping[str, Any], section: ClearMLSection, folder: Path,
 
 def _from_variables(environ: Mapping[str, str], file: str) -> _Source:
     source = _Source("the environment", file, Path())
-    for name, ending in _VARIABLES.items():
-        for variable in (f"TRAINS_{ending}", f"CLEARML_{ending}"):
+    names = {name: (f"TRAINS_{ending}", f"CLEARML_{ending}") for name, ending in _VARIABLES.items()}
+    for name, variables in (names | {key: (variable,) for key, (variable, _) in API_SETTINGS.items()}).items():
+        for variable in variables:
             if value := environ.get(variable, "").strip():
                 source.values[name] = value
                 source.places[name] = (None, f"the variable {variable}")
@@ -206,7 +222,16 @@ def _clearml_conf_path(environ: Mapping[str, str]) -> Path | None:
 
 def _from_clearml_conf(path: Path, environ: Mapping[str, str], report: Report) -> _Source:
     text = read_text(path)
-    tree = parse_hocon(text, environ, ["api"])
+    try:
+        tree = parse_hocon(text, environ, ["api"])
+    except BrokenHocon as error:
+        try:
+            tree = parse_sections(text, environ, ["api"])
+        except BrokenHocon:
+            raise error from None
+        if "api" not in tree:
+            raise
+        report.warnings.append(Mistake(str(path), error.line, "", f"{error}. Only `api` is read"))
     report.warnings += [Mistake(str(path), line, "", "`include` is not followed") for line in include_lines(text)]
     source = _Source(str(path), str(path), path.parent)
     for name, keys in _CONF_KEYS.items():
@@ -214,6 +239,8 @@ def _from_clearml_conf(path: Path, environ: Mapping[str, str], report: Report) -
             value = tree
             for part in key.split("."):
                 value = value.get(part, None) if isinstance(value, dict) else None
+            if isinstance(value, list) and name in API_SETTINGS:
+                value = ",".join(map(str, value))
             if isinstance(value, str | int) and str(value).strip():
                 source.values[name] = str(value).strip()
                 found = re.search(rf"(?m)^[^#\n]*\b{part}\b", text)

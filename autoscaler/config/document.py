@@ -10,7 +10,10 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
+from autoscaler.config.docker_arguments import read_arguments
+from autoscaler.config.folding import joined_line
 from autoscaler.config.mistakes import Key, Report
+from autoscaler.config.variables import expand, holds_secret
 from autoscaler.config.yaml_size import CONFIG_LIMITS, TooBig, check_size
 from autoscaler.provider.settings import Unquoted
 
@@ -20,8 +23,7 @@ ANCHORS_PREFIX = "x-"
 _YAML_TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "map", "seq", "merge", "value"}
 _VERBATIM = {("agent", "conf"), ("agent", "init_script")}
-_REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
-_SECRET_NAME = re.compile(r"secret|pass|token|access_key|ssh_key|proxy|package_index")
+_ARGUMENTS = ("agent", "docker", "arguments")
 _PASTED = re.compile(r"^(```)|^ *(?:-|(?:- )?[\w-]+:)?\xa0", re.MULTILINE)
 """What comes along with text copied from a web page or a chat, and makes the parser stumble somewhere else."""
 
@@ -63,10 +65,6 @@ def read_document(text: str, environ: Mapping[str, str], report: Report) -> dict
         report.lines.clear()
         report.add((), str(refusal))
     return None
-
-
-def holds_secret(key: Key) -> bool:
-    return "env" in key[2:-1] or key[:2] == ("notify", "urls") or bool(key and _SECRET_NAME.search(str(key[-1])))
 
 
 def _report_syntax(error: MarkedYAMLError, text: str, report: Report) -> None:
@@ -116,6 +114,8 @@ class _Reader:
                 self._report.anchored.add(name)
             self._report.lines[*key, name] = _line(name_node)
             value = self._value(value_node, (*key, name))
+            if (*key[-2:], name) == _ARGUMENTS:
+                value = read_arguments(value, (*key, name), self._environ, self._report)
             if value is not None:
                 data[name] = value
             elif key in (("clouds",), ("pools",)):
@@ -147,20 +147,11 @@ class _Reader:
         if _tag(node) in ("int", "float", "bool"):
             with suppress(ValueError, LookupError):  # Such as 0x_, which only looks like a number.
                 return Unquoted(text, self._yaml.constructor.construct_object(node))
-        return text if key[-2:] in _VERBATIM else _REFERENCE.sub(lambda match: self._expand(match, key), text)
-
-    def _expand(self, match: re.Match[str], key: Key) -> str:
-        if match[0] == "$${":
-            return "${"
-        name = match[1]
-        if name is None:
-            self._unknown(key, "write a variable as ${NAME}, and a literal ${ as $${")
-        elif name in self._environ:
-            self._report.expansions[self._environ[name]] = match[0]
-            return self._environ[name]
-        else:
-            self._report.unset.setdefault(key, []).append(name)
-        return match[0]
+        if key[-2:] not in _VERBATIM:
+            return text if _ARGUMENTS in (key[-3:], key[-4:-1]) else expand(text, key, self._environ, self._report)
+        if line := joined_line(node):
+            self._report.refuse(key, f"YAML joins this line to the next: write it as a `{key[-1]}: |` block", line)
+        return text
 
     def _unknown(self, key: Key, message: str) -> str:
         """A value that cannot be read stays in place, so that its key is not also called missing."""

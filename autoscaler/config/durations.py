@@ -3,6 +3,8 @@
 import re
 from datetime import timedelta
 
+from autoscaler.config.mistakes import Unusable
+
 _SECONDS = {
     spelling: seconds
     for seconds, spellings in {
@@ -20,6 +22,9 @@ _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 
 def parse_duration(text: str) -> timedelta:
     """Raises a ValueError that does not quote the text."""
+    # Beside hours or seconds, it can only be minutes.
+    if re.search(r"[\d\s]M(?![A-Za-z])", text) and not re.search(r"(?i)[\d\s][hs]", text):
+        raise Unusable("M could be months or minutes: write minutes as 30m, and a month as 30d")
     text = text.strip().lower()
     if text.startswith("-"):
         raise ValueError("must not be negative")

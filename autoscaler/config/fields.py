@@ -8,6 +8,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, TypeAdapter, ValidationError
 
 from autoscaler.config.durations import parse_duration
+from autoscaler.config.mistakes import Unusable
+
+MOST_SLOTS = 10_000
 
 
 def matching(pattern: str, message: str) -> AfterValidator:
@@ -53,6 +56,18 @@ def server_url(text: str) -> str:
     return text.rstrip("/")
 
 
+def storage_url(text: str) -> str:
+    """Whatever the SDK can upload to."""
+    text = text.strip()
+    if text.startswith(("http://", "https://")):
+        return server_url(text)
+    if re.match(r"\w+://[^/]*@", text):
+        raise ValueError("must not hold a user name or password")
+    if not re.fullmatch(r"((s3|gs|azure)://[\w.:-]+|file://|(?=/))(/[^?\n]*)?", text) or "${" in text:
+        raise ValueError("must be an http://, https://, s3://, gs://, azure:// or file:// address, or an absolute path")
+    return text.rstrip("/") or text
+
+
 def _secret_url(secret: SecretStr) -> SecretStr:
     if not _is_url(secret.get_secret_value()):
         raise ValueError("must be an http:// or https:// address, with any special character of a password %-encoded")
@@ -68,11 +83,21 @@ def _switch_or_folder(value: object) -> bool | str:
         raise ValueError("must be true, false, or the folder where the image mounts a disk, such as /mnt") from None
 
 
+def _plannable(count: int) -> int:
+    if count > MOST_SLOTS:
+        raise Unusable(f"must be at most {MOST_SLOTS:,}, as each of these is planned for, and then paid for")
+    return count
+
+
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
+Kept = Annotated[Count, AfterValidator(_plannable)]
+"""VMs or slots that are there without any task."""
+Slots = Annotated[Positive, AfterValidator(_plannable)]
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Duration = Annotated[timedelta, BeforeValidator(_duration)]
 ServerUrl = Annotated[str, AfterValidator(server_url)]
+StorageUrl = Annotated[str, AfterValidator(storage_url)]
 SecretUrl = Annotated[SecretStr, AfterValidator(_secret_url)]
 Scratch = Annotated[bool | str, BeforeValidator(_switch_or_folder)]
 Word = Annotated[str, matching(r"\S+", "must not be empty or hold spaces")]

@@ -33,9 +33,13 @@ def find(name: str, folder: Path, environ: Mapping[str, str]) -> Path:
     return folder / name
 
 
+def certificates_in(text: str) -> list[str]:
+    return _CERTIFICATE.findall(text)
+
+
 def read_certificates(path: Path) -> str:
     """Only the certificates: the result is sent to VMs, and the file may also hold a private key."""
-    pem = "".join(f"{certificate}\n" for certificate in _CERTIFICATE.findall(read_text(path)))
+    pem = "".join(f"{certificate}\n" for certificate in certificates_in(read_text(path)))
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
     except (ssl.SSLError, ValueError, TypeError):

@@ -71,6 +71,11 @@ def parse_hocon(text: str, environ: Mapping[str, str] | None = None, sections: C
     return tree
 
 
+def parse_sections(text: str, environ: Mapping[str, str], sections: Collection[str]) -> Any:
+    """Only these top-level keys and what they refer to, whatever is wrong with the rest, an open brace included."""
+    return parse_hocon(only_sections(without_comments(text), sections, lenient=True), environ, sections)
+
+
 def _cut_down(text: str, sections: Collection[str]) -> str:
     try:
         text = only_sections(text, sections)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _OPAQUE = rf'"""(?s:.*?)"*"""|{STRING}|\\.|\$\{{[^}}\n]*+\}}'
@@ -32,12 +33,16 @@ def has_more_settings(text: str, most: int) -> bool:
     return any(count > most for count, _ in enumerate(separators, 1))
 
 
-def only_sections(text: str, names: Iterable[str]) -> str:
-    """The top-level entries of these names, and those that they refer to. `text` has no comments."""
+def only_sections(text: str, names: Iterable[str], *, lenient: bool = False) -> str:
+    """The top-level entries of these names, and those that they refer to. `text` has no comments.
+
+    If `lenient`, the text is taken to end before the entry whose braces do not match.
+    """
     spans: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
-    for start, end in _entries(text):
-        if name := _FIRST_NAME.match(text, start):
-            spans[name[1]].append((start, end))
+    with suppress(*[Unbalanced] * lenient):
+        for start, end in _entries(text):
+            if name := _FIRST_NAME.match(text, start):
+                spans[name[1]].append((start, end))
     wanted, kept = list(names), []
     while wanted:
         for start, end in spans.pop(wanted.pop(), []):

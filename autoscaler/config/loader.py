@@ -10,16 +10,17 @@ from urllib.parse import urlsplit
 from autoscaler.config.budget import Budget
 from autoscaler.config.clouds import Clouds
 from autoscaler.config.connection import find_connection
-from autoscaler.config.document import ANCHORS_PREFIX, holds_secret, read_document
+from autoscaler.config.document import ANCHORS_PREFIX, read_document
 from autoscaler.config.files import Unreadable, find, read_text
 from autoscaler.config.identities import check_identities
-from autoscaler.config.mistakes import ConfigError, Report
+from autoscaler.config.mistakes import ConfigError, Key, Report
 from autoscaler.config.models import Config, Connection, Pool, TopLevel
 from autoscaler.config.pools import read_pools
 from autoscaler.config.same_zone import warn_of_open_zones
 from autoscaler.config.schedules import is_scheduled_limit
 from autoscaler.config.service import Listen, PostgresUrl
 from autoscaler.config.validation import peek, validate
+from autoscaler.config.variables import holds_secret, texts_as_written
 
 _LOOPBACK = re.compile(r"(.+\.)?localhost|127(\.\d+){3}|0\.0\.0\.0|::1?")
 
@@ -47,13 +48,16 @@ def load_config(
     top = validate(TopLevel, {name: value for name, value in data.items() if name not in holders}, (), report)
     fleet = top.fleet if top else peek(TopLevel, "fleet", data) or "unnamed"
     clouds = Clouds(_mapping(data, "clouds"), fleet, path.parent, report)
-    pools = read_pools(_mapping(data, "pools"), clouds, path.parent, environ, report)
+    pools = read_pools(_mapping(data, "pools"), clouds, path.parent, environ, report, offline=offline)
     check_identities(pools, clouds.valid, fleet, path.parent, report)
     connection = find_connection(_mapping(data, "clearml"), path.parent, environ, offline, report)
     listen = _listen(top, report) if top else None
     _check_prices(top.budget if top else None, pools, report)
     _report_unset_variables(offline, report)
-    (report.mistakes if strict else report.warnings).extend(report.refusals)
+    is_whole = len(pools) == len(_mapping(data, "pools"))
+    faulty = {(mistake.file, mistake.key) for mistake in report.mistakes}
+    refusals = [refusal for refusal in report.refusals if (refusal.file, refusal.key) not in faulty]
+    (report.mistakes if strict or not is_whole else report.warnings).extend(refusals)
     if report.mistakes or top is None:
         raise ConfigError(report.in_order(report.mistakes))
 
@@ -71,6 +75,8 @@ def load_config(
         timezone=top.timezone,
         budget=top.budget,
         warnings=tuple(map(str, report.in_order(report.warnings))),
+        written=texts_as_written(pools, report),
+        variables=report.variables,
     )
 
 
@@ -107,6 +113,28 @@ def _check_prices(budget: Budget | None, pools: Mapping[str, Pool], report: Repo
             key = "pools", name, "machines", index, "price_per_hour"
             if machine.price_per_hour is None and not report.in_doubt(key):
                 report.add(key, f"is needed, as {owner} has a budget; write 0 for a machine that costs nothing")
+        _check_per_hour(budget, ("budget", "per_hour"), name, pool, report)
+        _check_per_hour(pool.budget, ("pools", name, "budget", "per_hour"), name, pool, report)
+
+
+def _check_per_hour(budget: Budget | None, key: Key, name: str, pool: Pool, report: Report) -> None:
+    if (
+        budget is None
+        or budget.per_hour is None
+        or not pool.highest_max
+        or report.in_doubt(("pools", name, "machines"))
+    ):
+        return
+    for queue in sorted(pool.queues, key=lambda queue: queue.slots_per_task):
+        fitting = (one for one in pool.machines if one.slots >= queue.slots_per_task and one.max != 0)
+        cheapest = min((machine.price_per_hour or 0 for machine in fitting), default=0)
+        if cheapest > budget.per_hour:
+            report.refuse(
+                key,
+                f"is below {cheapest:g}, the price of pool {name}'s cheapest machine for the queue `{queue.name}`, "
+                "so none of its tasks could ever run: raise it, or stop the pool with `max: 0`",
+            )
+            return
 
 
 def _report_unset_variables(offline: bool, report: Report) -> None:

@@ -4,12 +4,13 @@ import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 Key = tuple[str | int, ...]
 """A place in the config: mapping keys and list indexes, from the top."""
 
 _CLOSE = "did you mean"
-_SHORTEST_SECRET = 6
+SHORTEST_SECRET = 6
 """Masking a shorter value, such as `true` or `10`, would garble the messages' own words."""
 
 
@@ -35,6 +36,10 @@ class ConfigError(Exception):
         return "\n".join(map(str, self.mistakes))
 
 
+class Unusable(ValueError):
+    """A value that no VM is launched with. A command that launches none goes on as if its key were left out."""
+
+
 class Report:
     """Gathers one config's mistakes and warnings, and knows where each of its keys stands."""
 
@@ -55,6 +60,10 @@ class Report:
         """Those of them that nothing can stand in for."""
         self.expansions: dict[str, str] = {}
         """Each value taken from a variable, with the `${NAME}` to print in its place."""
+        self.variables: dict[str, str] = {}
+        """The same values, by their variables' names."""
+        self.written: dict[Key, Any] = {}
+        """The values that those went into, as the file has them."""
         self.mistakes: list[Mistake] = []
         self.refusals: list[Mistake] = []
         """Mistakes that bar launching VMs, but not seeing those that run or taking them down."""
@@ -80,6 +89,10 @@ class Report:
 
     def is_faulty(self, key: Key) -> bool:
         return key in self._faulty
+
+    def has_mistake(self, key: Key) -> bool:
+        """In this value, or in a part of it."""
+        return any(other[: len(key)] == key for other in self._faulty)
 
     def in_doubt(self, key: Key) -> bool:
         """Whether this value, or a part of it, is already at fault or unknown."""
@@ -107,7 +120,7 @@ class Report:
     def _without_secrets(self, message: str) -> str:
         """A provider's message may quote a value."""
         for value in sorted(self.expansions, key=len, reverse=True):
-            if len(value) >= _SHORTEST_SECRET:
+            if len(value) >= SHORTEST_SECRET:
                 for spelling in (value, repr(value)[1:-1]):
                     message = message.replace(spelling, self.expansions[value])
         return " ".join(re.sub(r"://[^\s@]\S*@", "://***@", message).split())

@@ -14,12 +14,15 @@ from autoscaler.config.fields import (
     Count,
     Duration,
     FleetName,
+    Kept,
     Positive,
     Price,
     QueueName,
     Scratch,
     SecretUrl,
     ServerUrl,
+    Slots,
+    StorageUrl,
     TagName,
     Word,
     within,
@@ -27,6 +30,7 @@ from autoscaler.config.fields import (
 from autoscaler.config.network import Network, Probe
 from autoscaler.config.schedules import Schedule, TimeZone
 from autoscaler.config.service import Address, Listen, Notify, PostgresUrl, StateUrl, Token
+from autoscaler.config.variables import Written
 from autoscaler.provider import Context, Machine, Provider, Settings
 
 DEFAULT_MAX_REQUEUES = 3
@@ -39,7 +43,7 @@ _SilenceTimeout = Annotated[Duration, within("2m")]
 class Addresses(Settings):
     api_server: ServerUrl | None = None
     web_server: ServerUrl | None = None
-    files_server: ServerUrl | None = None
+    files_server: StorageUrl | None = None
 
 
 class ClearMLSection(Addresses):
@@ -62,8 +66,12 @@ class Connection:
     token: str = field(default="", repr=False)
     """CLEARML_AUTH_TOKEN, which stands in for the key pair."""
     ca_pem: str | None = None
+    ca_is_named: bool = field(default=True, compare=False)
+    """False for authorities out of a bundle for all programs, which this server may have no need of."""
     verify_certificate: bool = True
     proxy: str | None = field(default=None, repr=False)
+    api_settings: dict[str, Any] = field(default_factory=dict, compare=False)
+    """Further keys of clearml.conf that the SDK and the agent need to reach the server."""
     in_config: frozenset[str] = field(default=frozenset(), compare=False)
     """The keys that the config file sets. The rest depends on the shell that a command is run from."""
 
@@ -81,7 +89,7 @@ class MachineEntry(Settings):
     type: Word
     image: Word | None = None
     disk_gb: Positive | None = None
-    slots: Positive = 1
+    slots: Slots = 1
     gpus: Count | None = None
     spot: bool = False
     scratch: Scratch = False
@@ -100,8 +108,8 @@ class MachineEntry(Settings):
 class Pool(Settings):
     queues: Annotated[list[QueueOrName], Field(min_length=1)]
     max: Count
-    min: Count = 0
-    spare_slots: Count = 0
+    min: Kept = 0
+    spare_slots: Kept = 0
     idle_timeout: Annotated[Duration, within("0s")] = timedelta(minutes=5)
     boot_timeout: Annotated[Duration, within("1ms")] = timedelta(minutes=20)
     silence_timeout: _SilenceTimeout = timedelta(minutes=10)
@@ -201,6 +209,9 @@ class Config:
     timezone: str = "UTC"
     budget: Budget | None = None
     warnings: tuple[str, ...] = ()
+    written: Written = field(default_factory=dict, repr=False, compare=False)
+    variables: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """Those that the file uses."""
 
     @cached_property
     def budgets(self) -> dict[str | None, Budget]:

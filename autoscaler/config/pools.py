@@ -10,9 +10,13 @@ from typing import Any
 from autoscaler.config.agent import Agent
 from autoscaler.config.agent_conf import check_agent_conf
 from autoscaler.config.agent_files import with_file_texts
+from autoscaler.config.bundle_secrets import check_bundle_secrets
 from autoscaler.config.clouds import Clouds
+from autoscaler.config.conf_meaning import check_conf_meaning
 from autoscaler.config.mistakes import Key, Report
 from autoscaler.config.models import MachineEntry, Pool, Queue
+from autoscaler.config.queue_names import likely_slip
+from autoscaler.config.requirements import check_requirements
 from autoscaler.config.validation import peek, validate
 
 SDK_SERVICES_QUEUE = "services"
@@ -22,7 +26,13 @@ SERVICES_DEFAULTS = {"max_requeues": 0, "max_task_failures": 0}
 
 
 def read_pools(
-    entries: Mapping[str, Any], clouds: Clouds, folder: Path, environ: Mapping[str, str], report: Report
+    entries: Mapping[str, Any],
+    clouds: Clouds,
+    folder: Path,
+    environ: Mapping[str, str],
+    report: Report,
+    *,
+    offline: bool = False,
 ) -> dict[str, Pool]:
     pools = {}
     served: dict[str, Key] = {}
@@ -50,6 +60,11 @@ def read_pools(
         if pool:
             _hint_at_services(pool, key, report)
             _check_schedules(pool, key, report)
+            check_bundle_secrets(pool, key, report)
+            check_requirements(pool, key, report)
+            check_conf_meaning(pool, key, clouds, environ, offline, report)
+            if offline:
+                _warn_of_slips(pool, key, report)
             pools[name] = pool
     return pools
 
@@ -97,6 +112,14 @@ def _check_queues(pool: Mapping[str, Any], key: Key, served: dict[str, Key], rep
         if width and slots and width > max(slots):
             message = f"a task needs {width} slots, but the largest machine of this pool has {max(slots)}"
             report.add((*place, "slots_per_task"), message)
+
+
+def _warn_of_slips(pool: Pool, key: Key, report: Report) -> None:
+    """Online, the server says whether there is such a queue."""
+    for index, queue in enumerate(pool.queues):
+        place = (*key, "queues", index)
+        if not report.in_doubt(place) and (slip := likely_slip(queue.name)):
+            report.warn(place, f"`{queue.name}` {slip}. It will be refused, unless ClearML has a queue of that name")
 
 
 def _check_gpus(pool: Mapping[str, Any], key: Key, report: Report) -> None:

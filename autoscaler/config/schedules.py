@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, model_validator
 
-from autoscaler.config.fields import Count
+from autoscaler.config.fields import Count, Kept
 from autoscaler.config.mistakes import Key
 from autoscaler.provider import Settings
 
@@ -54,9 +54,9 @@ class Schedule(Settings):
     start: Cron
     end: Cron
     timezone: TimeZone | None = None
-    min: Count | None = None
+    min: Kept | None = None
     max: Count | None = None
-    spare_slots: Count | None = None
+    spare_slots: Kept | None = None
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:

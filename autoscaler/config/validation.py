@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import BaseModel, TypeAdapter, ValidationError, create_model, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
-from autoscaler.config.mistakes import Key, Report, suggest
+from autoscaler.config.mistakes import Key, Report, Unusable, suggest
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -67,6 +67,8 @@ def validate(
                 report.left_out.add(full)
             elif not place and unknown and place not in dropped:
                 relaxed = _without_model_checks(relaxed)
+            elif isinstance(error.get("ctx", {}).get("error"), Unusable):
+                report.refuse(full, _explain(error, model, other_keys))
             elif dropped and place:  # It only follows from a key that was dropped.
                 report.needed.update(unset for unset in unknown if _owner(unset) == full)
             elif not report.is_faulty(full):

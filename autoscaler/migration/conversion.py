@@ -129,14 +129,25 @@ def _check(text: str, origins: Mapping[str, Key], report: Report) -> None:
         try:
             config = load_config(path, offline=True, environ={})
         except ConfigError as error:
+            # What only keeps VMs from being launched is easier to mend in the new file.
+            note = report.warn if _loads_leniently(path) else report.add
             for mistake in error.mistakes:
                 new_name = mistake.key.rpartition(".")[2] or "the new config"
-                report.add(_origin(mistake.key, origins), f"as {new_name}: {mistake.message}")
+                is_leak = "holds a credential" in mistake.message
+                (report.add if is_leak else note)(_origin(mistake.key, origins), f"as {new_name}: {mistake.message}")
             return
     # User data differs from pool to pool only by the name.
     name = max(config.pools, key=len)
     if problem := Boot(config, name, config.pools[name].machines[0]).size_problem():
         report.add((), problem)
+
+
+def _loads_leniently(path: Path) -> bool:
+    try:
+        load_config(path, offline=True, strict=False, environ={})
+    except ConfigError:
+        return False
+    return True
 
 
 def _origin(place: str, origins: Mapping[str, Key]) -> Key:

@@ -1,80 +1,16 @@
-"""Tells secrets by their names and shapes, and hands out the variables that stand in for them."""
+"""Hands out the variables that stand in for secrets."""
 
 import re
-from collections.abc import Iterator
 from itertools import count
 
+from autoscaler.config.credentials import is_literal, named_secrets, shaped_secrets
 from autoscaler.config.mistakes import Key, Report
 from autoscaler.migration.writing import Reference
 
-SECRET_NAME = r"""(?ix:
-    password | passwd | passphrase | secret | token | authorization | (?:api|access|account|private|secret|storage)key
-    | access_key_id | connection_string | (?<![a-z]) (?: pass | pwd | key | pat | sas | auth )
-)"""
-"""How the name of a secret ends."""
-
-# In each, the group is the secret.
-_SHAPES = [
-    re.compile(shape, re.VERBOSE)
-    for shape in (
-        r"https?:// ( [\w-]{16,} ) (?: :x-oauth-basic | : )? @",
-        r""":// [^\s/:@]* : (?! \$\{\w+\}@ | \$\w+@ | ["']+\$ | x-oauth-basic@ ) ( [^\s/]+ ) @""",
-        r"[?&] (?: sig | X-Amz-Signature ) = ( [\w%+/=-]+ )",
-        r"""( -----BEGIN [A-Z ]* PRIVATE[ ]KEY (?s: .*? -----END [A-Z ]+ ----- | [^"']* ) )""",
-        r"\b ( LS0tLS1CRUdJTi [\w+/=]+ )",  # The same in base64.
-        r"\b ( (?:AKIA|ASIA) [A-Z0-9]{16} | hf_ [A-Za-z0-9]{16,} | sk- [\w-]{32,} )",
-        r"\b ( (?: gh[pousr]_ | github_pat_ | glpat- | xox[bp]- | tskey- ) [\w-]{16,} )",
-        r"hooks\.slack\.com/services/ ( [\w/]+ )",
-        r"(?: \b Bearer | Authorization: [ ]* (?:Basic|token) ) [ ]+ ( [\w.~+/=-]+ )",
-        r"""\b echo [ ]+ (?:-n[ ]+)? ["']? ( [^\s"'$`-] [^\s"']* ) ["']? [ ]* \| [^\n|]{0,200} --password-stdin""",
-        r"""\b echo [ ]+ ["']? (?:[\w.-]+:){1,2} ( [\w/+=-]+ ) ["']? [ ]* > [^\n]{0,200} passwd-s3fs""",
-        r"""\b echo [ ]+ ["']? [\w.-]+ : ( [^\s"'$`] [^\s"']* ) ["']? [ ]* \| [ ]* (?:sudo[ ]+)? chpasswd""",
-        r"""\b curl \b .{0,200}? [ ] (?:-u|--user) [ ]* ["']? [^\s:]+ : ( [^\s"'$`] [^\s"']* )""",
-    )
-]
-_NAMED = re.compile(
-    rf"""
-    (?: (?<![\w-]) (?P<name> [\w-]{{0,60}}? {SECRET_NAME} ) \\? ["']? [ \t]* [:=] [ \t]*
-      | (?: --(?:password|token|api-?key|auth-?key|secret|access-key|secret-key) | access_key_id | secret_access_key
-          | session_token | \b login [ ]+ \S+ \s+ password | \b wandb [ ]+ login (?:[ ]+--\S+)* ) [ ]+ (?![-=:\#|&;>])
-      | (?: \b login \b [^\n;&|]{{0,200}}? | \b sshpass ) [ ]-p [ ]*
-    ) (?= (?P<quote> \\?["'] | ) (?P<value> [^\s"',]+ ) )
-    """,
-    re.VERBOSE,
-)
-# From sudo's rules, and from tags and S3 objects on AWS's command line.
-_NO_SECRETS_NAME = re.compile(r"NOPASSWD|Key|--key|(?i:.*pub(lic)?_?key)")
-_NO_SECRET = re.compile(
-    r"""\$\{\??\w+\} | \$[A-Z_]+ | \$\(.* | [\[{\\]* | (?i:true|false|null|yes|no|0|1|r[ow]) [\]};]*
-      | Bearer | Basic | token | ssh-(?:rsa|ed25519)
-      | (?:~|\.|\$HOME|/[a-z]+)/.* | /[a-z._-]+(?::r[ow])? | (?:https?|s3)://[^@?]*""",
-    re.VERBOSE,
-)
 # The controller has variables of these names for its own accounts, which must not reach VMs by accident.
 _CONTROLLERS_OWN = ("AWS_", "CLEARML_API_", "CLEARML_AUTH_", "TRAINS_")
 _SHORTEST_TRACED = 8
 """A shorter secret may be a common word, and turn up elsewhere by chance."""
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(re.search(rf"{SECRET_NAME}$", name))
-
-
-def is_literal(value: str) -> bool:
-    """As opposed to nothing, a switch, a file's path, or a variable of the VM's."""
-    return not _NO_SECRET.fullmatch(value)
-
-
-def shaped_secrets(text: str) -> Iterator[tuple[int, int]]:
-    """Where each starts and ends."""
-    return (match.span(1) for shape in _SHAPES for match in shape.finditer(text))
-
-
-def named_secrets(text: str) -> Iterator[re.Match[str]]:
-    """With the groups `name` if it is an assignment, any opening `quote`, and the `value` up to a space or comma."""
-    for match in _NAMED.finditer(text):
-        if is_literal(match["value"]) and not _NO_SECRETS_NAME.fullmatch(match["name"] or ""):
-            yield match
 
 
 class Secrets:

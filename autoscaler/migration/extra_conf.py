@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from autoscaler.config.credentials import SECRET_NAME, is_literal, is_secret_name
 from autoscaler.config.hocon import BrokenHocon, include_lines, line_at, parse_hocon
-from autoscaler.migration.credentials import SECRET_NAME, Secrets, is_literal, is_secret_name
+from autoscaler.migration.credentials import Secrets
 from autoscaler.migration.section import Section
 from autoscaler.migration.writing import Reference
 

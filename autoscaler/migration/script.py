@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
+from autoscaler.config.credentials import named_secrets, shaped_secrets
 from autoscaler.config.hocon import line_at
-from autoscaler.migration.credentials import Secrets, named_secrets, shaped_secrets
+from autoscaler.migration.credentials import Secrets
 from autoscaler.migration.section import Section
 from autoscaler.migration.shell import Quoting, ShellScript
 from autoscaler.migration.writing import Script

@@ -9,6 +9,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString
 
+from autoscaler.config.variables import escaped
+
 _NEEDS_NO_QUOTES = re.compile(r"(?!(?i:true|false|yes|no|on|off|y|n|null)$)[A-Za-z/][\w./-]*|[0-9.]+m", re.ASCII)
 
 
@@ -55,7 +57,7 @@ def _styled(value: Any) -> Any:
     if isinstance(value, Script):
         return LiteralScalarString(value) if _fits_a_block(value) else DoubleQuotedScalarString(value)
     if isinstance(value, str):
-        return _quoted(value if isinstance(value, Reference) else value.replace("${", "$${"))
+        return _quoted(value if isinstance(value, Reference) else escaped(value))
     return value
 
 

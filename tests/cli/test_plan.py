@@ -154,7 +154,7 @@ def test_changed_secrets_are_reported_and_never_shown(command, pair, monkeypatch
         agent = {
             "env": {"HF": secret},
             "docker": {"image": "ubuntu", "arguments": ["-e", f"A=${{{variable}}}"]},
-            "init_script": f"login {secret}\nexport API_TOKEN=planted{variable}\ncurl https://u:planted{variable}@x.test",
+            "init_script": f"login {secret}",
         }
         role = {"role_arn": "arn:aws:iam::1:role/r", "external_id": f"planted{variable}"}
         return {"agent": agent, "clouds": {"aws": AWS | role}}
@@ -199,9 +199,10 @@ def test_secrets_in_a_script_are_masked_however_they_are_passed(command, pair):
         "TOKEN=$(cat token) SECRET=$other": "TOKEN=$(cat token) SECRET=$other",
     }
     agent = {"init_script": "\n".join(lines), "docker": {"image": "ubuntu", "arguments": ["-e", "DB_PASS=planted"]}}
-    report = command(*pair({}, {"agent": agent}))[0]
+    # Only the old config can hold them, as the new one would be refused.
+    report = command(*pair({"agent": agent}, {}))[0]
     assert "planted" not in report
-    assert "".join(f"+{line}\n" for line in lines.values()) in report
+    assert "".join(f"-{line}\n" for line in lines.values()) in report
 
 
 def test_the_services_keys_are_compared_as_understood_and_keep_their_secrets(compare, command, pair):

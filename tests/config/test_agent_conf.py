@@ -3,6 +3,7 @@ import textwrap
 
 import pytest
 
+from autoscaler.boot.user_data import Boot
 from autoscaler.config.hocon import BrokenHocon, parse_hocon
 from tests.config.conftest import pool_with
 
@@ -47,13 +48,14 @@ def test_a_credential_is_refused(mistake, line):
     ],
 )
 def test_a_setting_with_no_credential_is_kept_as_written(load, line):
-    config = load(with_conf(line))
+    config = load(with_conf(line) + "      env: {S3_SECRET: a, PYPI_TOKEN: b}")
     assert (config.pools["gpu"].agent.conf, config.warnings) == (f"first = 1\n{line}\n", ())
 
 
-def test_a_credential_in_a_comment_gives_a_warning(load):
-    (warning,) = load(with_conf('# agent.git_pass = "abc"')).warnings
-    assert warning.startswith("config.yaml:13: pools.gpu.agent.conf: this comment seems to hold a credential")
+def test_comments_stay_out_of_the_bundle(load):
+    config = load(with_conf('# agent.git_pass = "abc"\nurl = "http://a/#b" // token = abc\nlast = 1'))
+    sent = Boot(config, "gpu", config.pools["gpu"].machines[0]).bundle.files["clearml.conf"]
+    assert (sent, config.warnings) == (b'first = 1\n\nurl = "http://a/#b" //\nlast = 1\n', ())
 
 
 def test_broken_hocon_is_placed_in_the_config_file(mistake):

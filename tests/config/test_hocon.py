@@ -25,12 +25,12 @@ def test_a_bomb_is_refused(name):
         parse_hocon(BOMBS[name], {})
 
 
-def test_a_bomb_is_named_in_either_file(mistake, tmp_path):
+def test_a_bomb_is_named_in_either_file(load, mistake, tmp_path):
     assert "agent.conf: its substitutions" in mistake(
         pool_with(f"agent: {{conf: {BOMBS['text']!r}}}".replace("'", '"'))
     )
     (tmp_path / "clearml.conf").write_text(API + BOMBS["text"])
-    assert "clearml.conf: its substitutions" in mistake(SMALLEST, environ={})
+    assert "clearml.conf: its substitutions" in load(SMALLEST, environ={}).warnings[0]
 
 
 def test_what_only_looks_like_a_comment_is_kept():

@@ -11,9 +11,9 @@ def test_a_variable_is_expanded_once_and_never_becomes_yaml(load):
 
 
 def test_conf_and_init_script_are_left_alone(load):
-    text = pool_with("agent: {conf: 'a = ${A}', init_script: 'echo $${A} ${B:-x}', env: {conf: '${A}'}}")
+    text = pool_with("agent: {conf: 'a = ${conf}', init_script: 'echo $${A} ${B:-x}', env: {conf: '${A}'}}")
     agent = load(text, A="1").pools["gpu"].agent
-    assert (agent.conf, agent.init_script) == ("a = ${A}", "echo $${A} ${B:-x}")
+    assert (agent.conf, agent.init_script) == ("a = ${conf}", "echo $${A} ${B:-x}")
     assert agent.env["conf"].get_secret_value() == "1"
 
 

@@ -73,7 +73,7 @@ def test_a_shortage_is_told_with_its_start_and_with_what_is_tried_instead(make_m
     ("settings", "act", "code", "words"),
     [
         ({"budget": {"per_day": 0}}, None, "budget", "today's budget is spent: 0.00 of 0 for pool gpu"),
-        ({"budget": {"per_hour": 3}}, None, "budget", "would pass the hourly budget of pool gpu"),
+        ({"budget": {"per_hour": 4}}, lambda model: model.busy_vms(1), "budget", "pass the hourly budget of pool gpu"),
         ({}, lambda model: model.board.pause("gpu"), "paused", "paused until `autoscaler resume`"),
         ({}, lambda model: model.board.ask_down(force=False), "fleet-down", "the fleet is down"),
         ({}, lambda model: model.host.stop(), "no-controller", "start `autoscaler run`"),

@@ -89,12 +89,13 @@ class Result:
 
 @pytest.fixture
 def imported(tmp_path):
-    def run(text, **environ):
+    def run(text, strict=True, **environ):
         old, new = tmp_path / "old.yaml", tmp_path / "new.yaml"
         old.write_bytes(text if isinstance(text, bytes) else text.encode())
         result = convert(read_old_file(old), environ)
         new.write_bytes(result.text.encode())
-        return Result(result.text, "\n".join(result.warnings), load_config(new, offline=True, environ=environ))
+        config = load_config(new, offline=True, strict=strict, environ=environ)
+        return Result(result.text, "\n".join(result.warnings), config)
 
     return run
 

@@ -64,7 +64,9 @@ def test_what_is_no_secret_stays(imported):
     conf = (
         'sdk.aws.s3 { key: "", secret: ${S}, use_credentials_chain: true }\n# the key pair\na.url = "https://h:80/x"\n'
     )
-    assert imported(old_file(extra_clearml_conf=conf)).pool.agent.conf == conf
+    result = imported(old_file(extra_clearml_conf=conf), strict=False)
+    assert result.pool.agent.conf == conf
+    assert "nothing defines ${S} on the VM" in result.warnings
 
 
 API_BLOCK = f"""api {{

@@ -1,4 +1,5 @@
 import json
+import os
 
 from autoscaler.config import load_config
 
@@ -24,4 +25,6 @@ def write_config(folder, url="https://api.example.test", clouds=None, pools=None
 
 
 def make_config(folder, **settings):
-    return load_config(write_config(folder, **settings))
+    # The authorities that this machine trusts would go into the user data.
+    environ = {name: value for name, value in os.environ.items() if not name.endswith(("_CA_BUNDLE", "_CERT_FILE"))}
+    return load_config(write_config(folder, **settings), environ=environ)

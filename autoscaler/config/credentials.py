@@ -1,0 +1,116 @@
+"""Tells secrets by their names and shapes."""
+
+import re
+from base64 import b64decode
+from collections.abc import Iterator
+
+SECRET_NAME = r"""(?ix:
+    password | passwd | passphrase | secret | token | authorization | (?:api|access|account|private|secret|storage)key
+    | access_key_id | connection_string | (?<![a-z]) (?: pass | pwd | key | pat | sas | auth )
+)"""
+"""How the name of a secret ends."""
+
+# In each, the group is the secret.
+_SHAPES = [
+    re.compile(shape, re.VERBOSE)
+    for shape in (
+        r"https?:// ( [\w-]{16,} ) (?: :x-oauth-basic | : )? @",
+        r""":// [^\s/:@]* : (?! \$\{\w+\}@ | \$\w+@ | ["']+\$ | x-oauth-basic@ ) ( [^\s/]+ ) @""",
+        r"[?&] (?: sig | X-Amz-Signature ) = ( [\w%+/=-]+ )",
+        r"""( -----BEGIN [A-Z ]* PRIVATE[ ]KEY (?s: .*? -----END [A-Z ]+ ----- | [^"']* ) )""",
+        r"\b ( LS0tLS1CRUdJTi [\w+/=]+ )",  # The same in base64.
+        r"\b ( (?:AKIA|ASIA) [A-Z0-9]{16} | hf_ [A-Za-z0-9]{16,} | sk- [\w-]{32,} )",
+        r"\b ( (?: gh[pousr]_ | github_pat_ | glpat- | xox[bp]- | tskey- ) [\w-]{16,} )",
+        r"\b ( eyJ [\w-]{8,} \. [\w-]{8,} \. [\w-]+ | AIza [\w-]{35} | pypi-AgE [\w-]{16,} )",
+        r"\b ( (?: dckr_pat_ | nvapi- | npm_ (?=[A-Za-z0-9]{36}) ) [\w-]{16,} )",
+        r"https?:// [^\s/]+ /t/ ( [\w-]{8,} ) /",  # A conda channel's token.
+        r"hooks\.slack\.com/services/ ( [\w/]+ )",
+        r"(?: \b Bearer | Authorization: [ ]* (?:Basic|token) ) [ ]+ ( [\w.~+/=-]+ )",
+        r"""\b echo [ ]+ (?:-n[ ]+)? ["']? ( [^\s"'$`-] [^\s"']* ) ["']? [ ]* \| [^\n|]{0,200} --password-stdin""",
+        r"""\b echo [ ]+ ["']? (?:[\w.-]+:){1,2} ( [\w/+=-]+ ) ["']? [ ]* > [^\n]{0,200} passwd-s3fs""",
+        r"""\b echo [ ]+ ["']? [\w.-]+ : ( [^\s"'$`] [^\s"']* ) ["']? [ ]* \| [ ]* (?:sudo[ ]+)? chpasswd""",
+        r"""\b curl \b .{0,200}? [ ] (?:-u|--user) [ ]* ["']? [^\s:]+ : ( [^\s"'$`] [^\s"']* )""",
+    )
+]
+_NAMED = re.compile(
+    rf"""
+    (?: (?<![\w-]) (?P<name> [\w-]{{0,60}}? {SECRET_NAME} ) \\? ["']? [ \t]* [:=] [ \t]*
+      | (?: --(?:password|token|api-?key|auth-?key|secret|access-key|secret-key) | access_key_id | secret_access_key
+          | session_token | \b login [ ]+ \S+ \s+ password | \b wandb [ ]+ login (?:[ ]+--\S+)* ) [ ]+ (?![-=:\#|&;>])
+      | (?: \b login \b [^\n;&|]{{0,200}}? | \b sshpass ) [ ]-p [ ]*
+    ) (?= (?P<quote> \\?["'] | ) (?P<value> [^\s"',]+ ) )
+    """,
+    re.VERBOSE,
+)
+# From sudo's rules, and from tags and S3 objects on AWS's command line.
+_NO_SECRETS_NAME = re.compile(r"NOPASSWD|Key|--key|(?i:.*pub(lic)?_?key)")
+_NO_SECRET = re.compile(
+    r"""\$\{\??\w+\} | \$[A-Z_]+ | \$\(.* | [\[{\\]* | (?i:true|false|null|yes|no|0|1|r[ow]) [\]};]*
+      | Bearer | Basic | token | ssh-(?:rsa|ed25519)
+      | (?:~|\.|\$HOME|/[a-z]+)/.* | /[a-z._-]+(?::r[ow])? | (?:https?|s3)://[^@?]*""",
+    re.VERBOSE,
+)
+_NOT_TEXT = re.compile(r"""\\?[$`<{%*(=].*|.*\$[{(].*""", re.DOTALL)
+_CODE = re.compile(r"[\w.]+[(\[].*")
+_WEAK_NAME = re.compile(
+    r"(?i)--secret|(?!.*(api|access|account|private|secret|storage)[_-]?key$).*(key|auth|pat|sas|pwd)"
+)
+_PUBLIC_NAME = re.compile(r"(?i).*(gpg|recv|signing|cache|host)[_-]?key")
+_OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?!.*\.[a-z]{2,4}$)[\w+/=.-]{16,}")
+_BEFORE_A_SETTING = re.compile(r"""(^[ \t-]*|[{,.][ \t]*|(-H|--header)[ =]*["']|//\S*:)$""")
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(re.search(rf"{SECRET_NAME}$", name))
+
+
+def is_literal(value: str) -> bool:
+    """As opposed to nothing, a switch, a file's path, or a variable of the VM's."""
+    return not _NO_SECRET.fullmatch(value)
+
+
+def shaped_secrets(text: str) -> Iterator[tuple[int, int]]:
+    """Where each starts and ends."""
+    return (match.span(1) for shape in _SHAPES for match in shape.finditer(text))
+
+
+def named_secrets(text: str) -> Iterator[re.Match[str]]:
+    """With the groups `name` if it is an assignment, any opening `quote`, and the `value` up to a space or comma."""
+    for match in _NAMED.finditer(text):
+        if is_literal(match["value"]) and not _NO_SECRETS_NAME.fullmatch(match["name"] or ""):
+            yield match
+
+
+def is_opaque(value: str) -> bool:
+    """As a generated key is."""
+    return bool(_OPAQUE.fullmatch(value))
+
+
+def credential_lines(text: str) -> list[int]:
+    """Only those sure enough to refuse a config for: a script also names keys and tokens that it only fetches."""
+    starts = [start for start, end in shaped_secrets(text) if _is_credential(text, start, end)]
+    starts += [match.start("value") for match in named_secrets(text) if _is_assigned_credential(match)]
+    lines, line, done = set(), 1, 0
+    for start in sorted(starts):
+        line, done = line + text.count("\n", done, start), start
+        lines.add(line)
+    return sorted(lines)
+
+
+def _is_credential(text: str, start: int, end: int) -> bool:
+    value = text[start:end]
+    if value.startswith("LS0tLS1CRUdJTi"):
+        return b"PRIVATE" in b64decode(re.sub(r"[^A-Za-z0-9]", "A", value[:48]).ljust(48, "A"))
+    is_prose = text.endswith("Bearer ", 0, start) and not text.endswith(": Bearer ", 0, start) and not is_opaque(value)
+    return not (is_prose or _NOT_TEXT.fullmatch(value))
+
+
+def _is_assigned_credential(match: re.Match[str]) -> bool:
+    name, value = match["name"] or match[0].strip(), match["value"]
+    before = match.string[max(match.start() - 200, 0) : match.start()].rpartition("\n")[2]
+    if _NOT_TEXT.fullmatch(value) or before.endswith(("$", "${")) or _PUBLIC_NAME.fullmatch(name):
+        return False
+    if not match["quote"] and (_CODE.fullmatch(value) or value.rstrip(")").lower() == name.lower()):
+        return False
+    is_prose = re.fullmatch(r"[\w-]+:\s*", match[0]) and not _BEFORE_A_SETTING.search(before)
+    return is_opaque(value) if is_prose or _WEAK_NAME.fullmatch(name) else True
