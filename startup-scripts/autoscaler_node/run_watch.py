@@ -11,7 +11,7 @@ from autoscaler_node.journal import Claim
 from autoscaler_node.tasks import Tasks
 
 LOOK_EVERY_S = 10
-# The SDK's `Task.init` wipes out an abort that the agent, which looks every 5 s, has not yet seen.
+# Where our mends do not reach them, the agent and the SDK wipe out an abort as they start.
 EAGER_LOOK_S = 1
 EAGER_FOR_S = 120
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+
+from autoscaler_node.network import sitecustomize
 
 CLEARML_CONF = """
 agent.disable_agent_update_check = true
@@ -167,3 +170,24 @@ def test_sdk_creates_enqueues_clones_and_reads_tasks_with_a_key_pair(sandbox, en
         "console": ["line 1", "line 2"],
         "metrics": {"loss": {"train": {"last": 1, "min": 1, "max": 3}}},
     }
+
+
+def test_task_init_under_our_sitecustomize_leaves_an_abort_standing(sandbox, environment, tmp_path):
+    task = sandbox.call("tasks.create", {"name": "job", "type": "training"})["id"]
+    sandbox.call("tasks.started", {"task": task})
+    sandbox.call("workers.status_report", {"worker": "fleet:pool:vm", "task": task, "timestamp": 0})
+    sandbox.call("tasks.stop", {"task": task})
+    shutil.copy(sitecustomize.__file__, tmp_path)
+    source = """
+import os
+from clearml import Task
+
+task = Task.init(auto_resource_monitoring=False, auto_connect_frameworks=False, auto_connect_streams=False)
+print(task.get_status_message()[1], flush=True)
+task.mark_started(force=True)
+print(repr(task.get_status_message()[1]), flush=True)
+os._exit(0)
+"""
+    variables = environment | {"CLEARML_TASK_ID": task, "PYTHONPATH": str(tmp_path)}
+    output = run_python(variables, "-c", source)
+    assert output.splitlines()[-2:] == ["stopping", "''"]

@@ -1,5 +1,6 @@
-"""Turns TCP keepalive on for a program's outgoing connections, then runs the `sitecustomize` that this one hides.
+"""Mends two things in a task's Python, then runs the `sitecustomize` that this one hides.
 
+Outgoing connections get TCP keepalive, and ClearML's `Task.init` no longer wipes out an abort.
 A copy of this file is put on PYTHONPATH. It runs in whatever Python a task uses, from 3.6 on.
 """
 
@@ -57,6 +58,41 @@ def _patch_sockets(idle: int, interval: int, count: int) -> None:
     socket.socket.setsockopt = setsockopt  # type: ignore[method-assign]
 
 
+class _SdkFinder:
+    """Waits for the import of ClearML's SDK, which most processes never make."""
+
+    def find_spec(self, name: str, *_: "Any") -> "Any":
+        if name != "clearml.task":
+            return None
+        import importlib.util
+
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        if not spec:
+            return None
+        load = spec.loader.exec_module
+
+        def load_and_mend(module: "Any") -> None:
+            load(module)
+            if hasattr(getattr(module, "Task", None), "started"):
+                _skip_start_in_init(module.Task)
+
+        spec.loader.exec_module = load_and_mend
+        return spec
+
+
+def _skip_start_in_init(task_class: "Any") -> None:
+    """The supervisor has started the task. Starting it again would erase an abort that the agent has yet to see."""
+    started = task_class.started
+
+    def unless_in_init(task: "Any", *arguments: "Any", **options: "Any") -> "Any":
+        if sys._getframe(1).f_code.co_name == "init" and task.id == os.environ.get("CLEARML_TASK_ID"):
+            return None
+        return started(task, *arguments, **options)
+
+    task_class.started = unless_in_init
+
+
 def _hand_over() -> None:
     """If there is no other, `site` gets the very error that it would have got without this file, and ignores it."""
     here = os.path.realpath(__file__ + "/..")
@@ -70,4 +106,6 @@ if __name__ == "sitecustomize":
         _patch_sockets(*map(int, os.environ[TIMING_VARIABLE].split(",")))
     except Exception:
         pass
+    if os.environ.get("CLEARML_TASK_ID"):
+        sys.meta_path.insert(0, _SdkFinder())
     _hand_over()
