@@ -10,9 +10,9 @@ from pydantic_core import to_jsonable_python
 
 from autoscaler.boot.user_data import MASK
 from autoscaler.config import Queue, format_duration
-from autoscaler.config.document import holds_secret
 from autoscaler.config.mistakes import Key
 from autoscaler.config.references import Reference
+from autoscaler.config.variables import holds_secret
 from autoscaler.review.cost import machine_names
 from autoscaler.review.masking import SECRET_NAME, Mask
 from autoscaler.review.revision import Revision

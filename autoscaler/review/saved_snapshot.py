@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, SecretStr
 
 from autoscaler.clearml.messages import Down, ProbeClaim
 from autoscaler.config import Config, ConfigError
-from autoscaler.config.document import holds_secret
 from autoscaler.config.mistakes import Key
+from autoscaler.config.variables import holds_secret
 from autoscaler.planning.limits import open_windows
 from autoscaler.planning.machines import machine_keys, placements
 from autoscaler.planning.settings_tag import FORM, PARTS, UNKNOWN, tags_without_secrets
