@@ -39,11 +39,15 @@ def read_arguments(value: Any, key: Key, environ: Mapping[str, str], report: Rep
         return []
     if key in report.written:
         report.written[key] = written
-    if key not in report.unset and (stray := [one for one in parse(words) if not one.flag.startswith("-")]):
-        number = words.index(stray[0].written[0]) + 1
-        report.refuse(
-            key, f"word {number} is no option and follows none, so Docker would take it for the image: check the quotes"
-        )
+    for one in parse(words) if key not in report.unset else ():
+        if not (one.flag.startswith("-") and one.flag.isascii()):
+            problem = (
+                "is no option and follows none, so Docker would take it for the image: check the quotes"
+                if one.flag.isascii()
+                else "has a typographic dash, quote or space in place of a plain one: type it afresh"
+            )
+            report.refuse(key, f"word {words.index(one.written[0]) + 1} {problem}")
+            break
     return words
 
 

@@ -89,7 +89,7 @@ def _plannable(count: int) -> int:
     return count
 
 
-Count = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(ge=0, le=10**18)]
 Positive = Annotated[int, Field(ge=1)]
 Kept = Annotated[Count, AfterValidator(_plannable)]
 """VMs or slots that are there without any task."""

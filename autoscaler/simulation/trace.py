@@ -180,7 +180,8 @@ def _job(cells: Sequence[str], places: Sequence[int], width: int, marks: str) ->
 def _seconds(column: str, text: str, marks: str) -> float:
     if (either := _EITHER_WAY.fullmatch(text)) and either[1] not in marks:
         whole, part = text.split(either[1])
-        raise ValueError(f"{column} is {_quoted(text)}, which can be read two ways; write {whole}{part} or {text}0")
+        fraction = f"{text}0" if part[-1] != "0" else text.rstrip("0").rstrip(".,")
+        raise ValueError(f"{column} is {_quoted(text)}, which can be read two ways; write {whole}{part} or {fraction}")
     if not _NUMBER.fullmatch(number := text.replace(",", ".")):
         raise ValueError(f"{column} is {_quoted(text)}, but must be a number of seconds such as 3600 or 12.5")
     if (seconds := float(number)) < 0:

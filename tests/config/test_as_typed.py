@@ -33,9 +33,14 @@ def test_dockers_arguments_are_the_words_that_were_meant(load, arguments, words)
     assert load(with_arguments(arguments)).pools["gpu"].agent.docker.arguments == words
 
 
-@pytest.mark.parametrize("arguments", ["docker run --rm", '["-e A=b c"]', "--ipc=host ubuntu", "\u2013shm-size 4g"])
+@pytest.mark.parametrize("arguments", ["docker run --rm", '["-e A=b c"]', "--ipc=host ubuntu"])
 def test_a_word_that_docker_would_take_for_the_image_is_refused(mistake, arguments):
     assert "Docker would take it for the image" in mistake(with_arguments(arguments))
+
+
+@pytest.mark.parametrize("arguments", ["\u2013shm-size 4g", '["--shm-size\xa04g"]'])
+def test_an_option_pasted_from_a_page_is_refused(mistake, arguments):
+    assert "word 1 has a typographic dash, quote or space" in mistake(with_arguments(arguments))
 
 
 LOCAL = [
@@ -170,6 +175,7 @@ def test_usual_names_and_ids_are_no_slips(load):
         (pool_with("max_task_time: 1M"), "max_task_time: M could be months or minutes"),
         (pool_with("max_lifetime: 1 M 15d"), "max_lifetime: M could be months or minutes"),
         (pool_with("spare_slots: 1000000000"), "spare_slots: must be at most 10,000"),
+        (SMALLEST.replace("max: 4", f"max: {10**30}"), "max: must be at most"),
         (pool_with("min: 1000000000").replace("max: 4", "max: 1000000000"), "min: must be at most 10,000"),
         (pool_with("schedules: [{start: 0 8 * * *, end: 0 9 * * *, spare_slots: 99999, min: 1}]"), "at most 10,000"),
         (PRICED + "budget: {per_hour: 1}", ":10: budget.per_hour: is below 1.2, the price of pool gpu's cheapest"),
