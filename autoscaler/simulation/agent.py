@@ -35,8 +35,11 @@ END_REASONS = {
 class Agent(Execution):
     """It never asks whose run the task's status is about. Cut off from the server, it waits, and its script runs on."""
 
-    def __init__(self, world: "World", task: Task, way: Way, worker: str, on_exit: Callable[[], None]) -> None:
-        self._world, self.worker = world, worker
+    def __init__(
+        self, world: "World", task: Task, way: Way, worker: str, on_exit: Callable[[], None], *, stock: bool
+    ) -> None:
+        """A stock agent forces its task to `in_progress` again and again. Our VMs keep theirs from doing so."""
+        self._world, self.worker, self._stock = world, worker, stock
         super().__init__(task, world.timeline, world.server, way, on_exit)
         self.began = False
         """Whether the task's own code has."""
@@ -55,7 +58,7 @@ class Agent(Execution):
         self._timeline.after(FIRST_REPORT_S, self._report)
 
     def finish(self, status: str) -> None:
-        if self._way.cuts:
+        if self.way.cuts:
             # It is stuck in its look at the status, and acts on that first.
             self._when_able(self._obey)
         self._when_able(partial(self._conclude, status))
@@ -85,33 +88,34 @@ class Agent(Execution):
             return
         self._take_from_queue()
         self._call("tasks.edit", force=True, runtime=seen.get("runtime", {}) | {"_exec_agent_hostname": "vm"})
-        self._call("tasks.started", status_message="launch by agent", force=True)
+        self._force_started("", "launch by agent")
         self._watches, self._polls_from = True, self._timeline.now
 
     def _start_child(self) -> None:
         self._take_from_queue()
-        self._mark_started("worker started execution")
+        self._force_started("worker started execution", self._signature)
 
     def _start_script(self) -> None:
         if self.unfit:
             self._conclude("failed")
             return
-        self._mark_started("worker starting task execution")
+        self._force_started("worker starting task execution", self._signature)
         self.began = True
 
     def _take_from_queue(self) -> None:
-        if self._call("tasks.dequeue", new_status="in_progress").get("updated"):
-            self._call("tasks.started", status_reason="starting execution soon", force=True)
+        if self._stock and self._call("tasks.dequeue", new_status="in_progress").get("updated"):
+            self._force_started("starting execution soon", "")
 
-    def _mark_started(self, reason: str) -> None:
-        self._call("tasks.started", status_reason=reason, status_message=self._signature, force=True)
+    def _force_started(self, reason: str, message: str) -> None:
+        if self._stock:
+            self._call("tasks.started", status_reason=reason, status_message=message, force=True)
 
     def _report(self) -> None:
         """A report does to the task all that the agent's ping does, and comes twice as often."""
 
         def report() -> None:
             self._call("workers.status_report", worker=self.worker, timestamp=0)
-            self._timeline.after(REPORT_EVERY_S, self._report)
+            self._timeline.at(self._timeline.now + REPORT_EVERY_S, self._report, Turn.VM)
 
         self._when_able(report)
 
@@ -141,8 +145,8 @@ class Agent(Execution):
     def _when_able(self, action: Callable[[], None]) -> None:
         if not self.alive or self.frozen:
             return
-        if self._way.cuts:
-            self._way.when_open(partial(self._when_able, action))
+        if self.way.cuts:
+            self.way.when_open(partial(self._when_able, action))
         else:
             action()
 

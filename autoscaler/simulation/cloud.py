@@ -41,7 +41,11 @@ class Box:
     user_data: bytes
     launched_at: float
     listed_from: float
+    off_at: float | None = None
+    """When it lost power for good."""
     ended_at: float | None = None
+    gone_at: float | None = None
+    """When its cloud ceased to list it."""
 
     def become(self, state: InstanceState) -> None:
         self.instance = dataclasses.replace(self.instance, state=state)
@@ -70,6 +74,8 @@ class ModelCloud:
         self.on_launch: Callable[[Box], None] = lambda _: None
         self.on_terminate: Callable[[Box], None] = lambda _: None
         """Somebody has asked for it."""
+        self.on_answer: Callable[[LaunchRequest[Settings], ProviderError | None], None] = lambda request, error: None
+        """To a launch, as its caller gets it."""
         self.on_end: Callable[[Box], None] = lambda _: None
         self._launches: dict[str, tuple[float, list[Instance]]] = {}
         self._made = 0
@@ -112,6 +118,7 @@ class ModelCloud:
         return {}
 
     def power_off(self, box: Box) -> None:
+        box.off_at = box.off_at or self._timeline.now
         if self.habits.ends_on_power_off:
             self.end(box)
         elif box.ended_at is None:
@@ -121,12 +128,17 @@ class ModelCloud:
         if box.ended_at is not None:
             return
         box.ended_at = self.changed_at = self._timeline.now
+        box.off_at = box.off_at or box.ended_at
         box.become(InstanceState.TERMINATING)
         self.on_end(box)
         if self.habits.shutdown_s:
-            self._timeline.after(self.habits.shutdown_s, lambda: self.boxes.pop(box.instance.id))
+            self._timeline.after(self.habits.shutdown_s, lambda: self._remove(box))
         else:
-            del self.boxes[box.instance.id]
+            self._remove(box)
+
+    def _remove(self, box: Box) -> None:
+        del self.boxes[box.instance.id]
+        box.gone_at = self._timeline.now
 
 
 class ModelProvider(Provider[Settings, Settings]):
@@ -142,7 +154,13 @@ class ModelProvider(Provider[Settings, Settings]):
         return ""
 
     def launch(self, request: LaunchRequest[Settings]) -> Sequence[Instance] | Pending:
-        return self._call(lambda: self._cloud.launch(request), writes=True)
+        try:
+            answer = self._call(lambda: self._cloud.launch(request), writes=True)
+        except ProviderError as error:
+            self._cloud.on_answer(request, error)
+            raise
+        self._cloud.on_answer(request, None)
+        return answer
 
     def list(self) -> Sequence[Instance]:
         return self._call(

@@ -1,5 +1,10 @@
 """A stock `clearml-agent daemon` on a machine that is not ours."""
 
+from typing import Any
+
+from autoscaler.clearml.session import Refused
+from autoscaler.simulation.server import Json
+from autoscaler.simulation.timeline import Turn
 from autoscaler.simulation.ways import Way
 from autoscaler.simulation.work import Task
 from autoscaler.simulation.world import World
@@ -16,16 +21,23 @@ class Daemon:
         self._poll()
 
     def _report(self, **doing: str) -> None:
-        self._world.server.call("workers.status_report", worker=self._name, timestamp=0, queues=[self._queue], **doing)
+        self._call("workers.status_report", worker=self._name, timestamp=0, queues=[self._queue], **doing)
+
+    def _call(self, endpoint: str, **body: Any) -> Json:
+        return self._world.server.answer_to(self, endpoint, body, Refused)
 
     def _poll(self) -> None:
         world = self._world
-        entry = world.server.call("queues.get_next_task", queue=self._queue).get("entry")
+        try:
+            entry = self._call("queues.get_next_task", queue=self._queue).get("entry")
+        except Refused:
+            # A daemon whose queue has been deleted never takes a task again.
+            return
         if not entry:
             self._report()
-            world.timeline.after(POLL_S, self._poll)
+            world.timeline.at(world.timeline.now + POLL_S, self._poll, Turn.VM)
             return
         self.taken.append(world.tasks[entry["task"]])
-        world.server.call("tasks.started", task=entry["task"], status_message="pulled by agent", force=True)
+        self._call("tasks.started", task=entry["task"], status_message="pulled by agent", force=True)
         self._report(task=entry["task"])
-        world.execute(self.taken[-1], Way(world.timeline, world.rng), self._name, self._poll)
+        world.execute(self.taken[-1], Way(world.timeline, world.rng), self._name, self._poll, stock=True)

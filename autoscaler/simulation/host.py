@@ -3,8 +3,8 @@
 import contextlib
 import math
 import sqlite3
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -23,6 +23,8 @@ from autoscaler.simulation.quiet import hangs_on_clouds, next_deadline
 from autoscaler.simulation.server import ControllerLink
 from autoscaler.simulation.timeline import Alarm, Turn, on_grid
 from autoscaler.simulation.ways import Killed, Life, Way
+from autoscaler.store import versions
+from autoscaler.store.database import Sqlite
 from autoscaler.store.records import Event
 from autoscaler.store.store import Store, StoreError
 from autoscaler_node.supervisor import STEP_S
@@ -38,7 +40,9 @@ CHORES_EVERY_S = 600
 class Host:
     def __init__(self, world: "World", name: str) -> None:
         self.world, self.name = world, name
-        self.database = sqlite3.connect(":memory:")
+        world.hosts.append(self)
+        self.database = _empty_database()
+        self._opened: tuple[sqlite3.Connection, Sqlite] | None = None
         self.disk_faults = 0
         self.skew = 0.0
         """Of the machine's clock. A controller reads that only when it starts."""
@@ -72,13 +76,33 @@ class Host:
 
     def lose_store(self) -> None:
         self.kill()
-        self.database = sqlite3.connect(":memory:")
+        self.database = _empty_database()
+
+    def open_database(self) -> Sqlite:
+        """Kept across restarts, as compiling its statements anew would take a tenth of a storm."""
+        if not self._opened or self._opened[0] is not self.database:
+            self._opened = self.database, Sqlite(self.database, "memory")
+        return self._opened[1]
+
+
+def _empty_database() -> sqlite3.Connection:
+    database = sqlite3.connect(":memory:")
+    database.deserialize(_migrated())
+    return database
+
+
+@cache
+def _migrated() -> bytes:
+    database = sqlite3.connect(":memory:")
+    with Sqlite(database, "memory").transaction() as connection:
+        versions.migrate(connection, "memory")
+    return database.serialize()
 
 
 class _ModelStore(Store):
     def __init__(self, host: Host, life: Life, fleet: str) -> None:
         self._host, self._life = host, life
-        super().__init__(host.database, fleet, "memory")
+        super().__init__(host.open_database(), fleet)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sa.Connection]:
@@ -117,26 +141,60 @@ class Process:
         store = _BatchingStore(host, config.fleet) if world.skips else _ModelStore(host, self.life, config.fleet)
         providers = {name: config.provider(name) for name in config.clouds}
         providers |= dropped_clouds(config, store, lambda _: ModelProvider)
-        for name, provider in providers.items():
-            assert isinstance(provider, ModelProvider)
-            provider.connect(world.clouds[name], host.to_clouds[name], self.life)
+        self._connect(providers)
         link = ControllerLink(world.server, host.to_server, self.life)
         clock = (lambda: self._timeline.now + skew) if skew else self._timeline.clock
         seat = Seat(host.name, str(config.state))
         self.controller = Controller(config, link, store, providers, clock, seat, world.new_id)
         self._tick = Alarm(self._timeline, self._run_tick, Turn.TICK)
         self._chores = Alarm(self._timeline, self._run_chores, Turn.HOUSEKEEPING)
-        self._workers = {
-            worker: Alarm(self._timeline, partial(self._run_worker, worker), Turn.CLOUD_WORKER, rank)
-            for rank, worker in enumerate(self.controller.workers)
-        }
+        self._workers: dict[CloudWorker, Alarm] = {}
+        self._take_on_workers()
         self._under_way: set[object] = set()
-        self._tidied_at = self._timeline.now
+        self._tidied_at = self.started_at = self._timeline.now
         self.wake()
 
     def wake(self) -> None:
         """There may be news for the next tick."""
         self._tick.set(on_grid(self._timeline.next_chance(Turn.TICK), TICK_S))
+
+    @property
+    def can_reload(self) -> bool:
+        between_ticks = self.controller.tick not in self._under_way and self._timeline.now >= self.frozen_until
+        return between_ticks and self.controller.lease.taken
+
+    def reload(self, config: Config) -> None:
+        """As SIGHUP does."""
+
+        def switch() -> None:
+            layout = self.controller.lay_out(config)
+            self._connect(layout.providers)
+            self.controller.reconfigure(layout)
+            self._take_on_workers()
+
+        self._run(switch)
+
+    def resume_at(self, moment: float) -> None:
+        """After a stride of the clock, which it must not take for a time in which it stood still."""
+        fleet = self.controller.fleet
+        if fleet.read_at is not None:
+            heard = [(vm, vm.heard_at) for vm in fleet.vms.values()]
+            self.controller.skip_to(fleet.clock())
+            for vm, heard_at in heard:
+                vm.heard_at = heard_at
+        for alarm in self._workers.values():
+            alarm.set(moment)
+
+    def _connect(self, providers: Mapping[str, object]) -> None:
+        for name, provider in providers.items():
+            assert isinstance(provider, ModelProvider)
+            provider.connect(self._world.clouds[name], self._host.to_clouds[name], self.life)
+
+    def _take_on_workers(self) -> None:
+        for rank, worker in enumerate(self.controller.workers):
+            if worker not in self._workers:
+                alarm = Alarm(self._timeline, partial(self._run_worker, worker), Turn.CLOUD_WORKER, rank)
+                self._workers[worker] = alarm
 
     def _run_tick(self) -> None:
         controller, now = self.controller, self._timeline.now

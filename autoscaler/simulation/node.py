@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+from dataclasses import replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from autoscaler.simulation.timeline import Alarm, Turn, on_grid
 from autoscaler.simulation.ways import RETRY_S, Killed, Life, Way
 from autoscaler.simulation.work import Execution
 from autoscaler_node.api import ApiError
+from autoscaler_node.carried import completed
 from autoscaler_node.journal import Claim, Journal
 from autoscaler_node.mailbox import Mailbox
 from autoscaler_node.post_mortem import PostMortem, StillRuns
@@ -28,7 +30,7 @@ UPTIME_AT_START_S = 10
 
 class AgentFault(Enum):
     DIES = "it exits before its first call, as with settings that it cannot load"
-    CANNOT_SET_UP = "it marks the task started, cannot make its environment, and marks it failed"
+    CANNOT_SET_UP = "it cannot make the task's environment, and marks the task failed"
 
 
 class Node:
@@ -38,7 +40,7 @@ class Node:
         self._fleet, self.pool, vm = parameters["fleet"], parameters["pool"], box.instance.id
         self._identity = {key: parameters[key] for key in ("pool", "cloud", "launch")}
         self._identity |= {"vm": vm, "worker": f"{self._fleet}:{self.pool}:{vm}"}
-        settings = world.settings_in(parameters["bundle"]["task"])
+        settings = completed(world.settings_in(parameters["bundle"]["task"]), parameters.get("settings", {}))
         self.settings: Json = settings | {"poll_interval_s": on_grid(settings["poll_interval_s"])}
         self.way = Way(world.timeline, world.rng)
         self.powered = True
@@ -49,6 +51,7 @@ class Node:
         self.hung = False
         """Its supervisor does nothing any more."""
         self.agent_fault: AgentFault | None = None
+        self.had_agent_fault = False
         self.cannot_kill = False
         """Its tasks' containers outlive every attempt to remove them."""
         self._boots = 1
@@ -155,7 +158,7 @@ class Node:
             blocked = self.link.blocked
             self._new_process()
             self.link.blocked, self._journal = blocked, copy.deepcopy(self._saved)
-            self._post_mortems.clear()
+            self._post_mortems = {run: replace(one, exit_status=None) for run, one in self._post_mortems.items()}
         self.supervisor = Supervisor(
             api=self.link,
             mailbox=self._mailbox,
@@ -202,6 +205,9 @@ class Node:
     def _watch(self, endpoint: str, body: Json, data: Json) -> None:
         if endpoint == "queues.get_all":
             self._may_have_work = any(queue["entries"] for queue in data["queues"])
+        elif endpoint == "queues.get_next_task" and data:
+            task = self._world.tasks[data["entry"]["task"]]
+            task.pops, task.popped_at = task.pops + 1, self._timeline.now
         elif endpoint == "tasks.get_all" and "configuration.control" in body["only_fields"]:
             self._has_new_control, self.mailbox_id = False, body["id"][0]
             self._world.by_mailbox[body["id"][0]] = self
@@ -223,10 +229,13 @@ class Node:
         task = self._world.tasks[claim.task]
         claim.pid = 1
         task.share = len(claim.slots) / self.settings["slots"]
-        execution = self._world.execute(task, self.way, claim.worker, lambda: self.wake(at_once=True))
+        execution = self._world.execute(task, self.way, claim.worker, lambda: self.wake(at_once=True), stock=False)
         self.executions[claim.run] = execution
         fault = self.agent_fault or self._world.agent_faults.get(self.pool)
+        execution.cannot_start = fault is not None
+        self.had_agent_fault |= execution.cannot_start
         if fault is AgentFault.DIES:
+            execution.unfit = "clearml-agent cannot load its settings"
             self._timeline.after(STEP_S, lambda: execution.die(1, "clearml_agent: ERROR: Cannot resolve variable"))
         elif fault is AgentFault.CANNOT_SET_UP:
             execution.unfit = "the agent cannot make a virtual environment"

@@ -1,6 +1,6 @@
 """ClearML: the sandbox's API on the virtual clock, and the links to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -23,12 +23,17 @@ class ModelServer:
     def __init__(self, timeline: Timeline, new_id: Callable[[], str]) -> None:
         self._timeline = timeline
         self.skew = 0.0
-        self._api = sandbox.Api(self.now, new_id, lambda task: self.on_task_changed(task))
+        self._api = sandbox.Api(self.now, new_id, self._stopped_by_watchdog)
         self.listeners: list[Callable[[str, Json], None]] = []
         """They hear of each call that has been carried out."""
         self.caller: object = None
         """Whose call the listeners are hearing of: a link's, an agent's, or with None a person's."""
         self.on_task_changed: Callable[[str], None] = lambda task: None
+        self.on_tasks_read: Callable[[Iterable[str]], None] = lambda tasks: None
+        """By their ids."""
+        self.before_restore: Callable[[], None] = lambda: None
+        self.forced_stops: dict[str, float] = {}
+        """By task, when the watchdog last stopped it."""
 
     def now(self) -> float:
         return self._timeline.now + self.skew
@@ -53,6 +58,8 @@ class ModelServer:
                 listener(endpoint, body)
             if endpoint not in KEEP_STATUS and "task" in body:
                 self.on_task_changed(body["task"])
+        elif endpoint == "tasks.get_all" and self.caller:
+            self.on_tasks_read(body.get("id", ()))
         return data
 
     def task(self, task: str, *more: str) -> Json:
@@ -66,9 +73,14 @@ class ModelServer:
 
     def restore(self, backup: sandbox.Backup) -> None:
         known = self.call("tasks.get_all", only_fields=["id"])["tasks"]
+        self.before_restore()
         self._api.restore(backup)
         for task in known:
             self.on_task_changed(task["id"])
+
+    def _stopped_by_watchdog(self, task: str) -> None:
+        self.forced_stops[task] = self._timeline.now
+        self.on_task_changed(task)
 
 
 class ControllerLink:

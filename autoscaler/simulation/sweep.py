@@ -85,8 +85,8 @@ def _changed(config: Config, settings: Mapping[str, str]) -> Config:
         for name, pool in config.pools.items()
     }
     checked = read_pools(entries, Clouds({}, config.fleet, folder, report), folder, {}, report)
-    if report.mistakes:
-        raise BadSweep(str(report.mistakes[0]))
+    if faults := report.mistakes + report.refusals:
+        raise BadSweep(str(faults[0]))
     pools = {
         name: pool.model_copy(update={key: getattr(checked[name], key) for key in changes[name]})
         for name, pool in config.pools.items()

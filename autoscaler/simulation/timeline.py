@@ -15,10 +15,12 @@ class Turn(IntEnum):
     """Who goes first within one instant. What a tick decides thus takes a step to have any effect."""
 
     WORLD = 0
+    """An event. All other turns are those of loops."""
     CLOUD_WORKER = 1
     VM = 2
     TICK = 3
     HOUSEKEEPING = 4
+    REFEREE = 5
 
 
 def on_grid(moment: float, step: float = STEP_S) -> float:
@@ -33,6 +35,23 @@ class Timeline:
         self._due: list[tuple[float, Turn, int, int, Callable[[], object]]] = []
         self._numbers = itertools.count()
         self._horizon = math.inf
+        self._depth = 0
+        self.last_event_at = start
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether the action that runs does so while another waits."""
+        return self._depth > 1
+
+    @property
+    def next_event_at(self) -> float:
+        return min([self._horizon, *(due[0] for due in self._due if due[1] is Turn.WORLD)])
+
+    def skip_to(self, moment: float) -> None:
+        """Whatever is due before then is put off until then."""
+        self._due = [(max(moment, due[0]), *due[1:]) for due in self._due]
+        heapq.heapify(self._due)
+        self.now = moment
 
     def clock(self) -> float:
         return self.now
@@ -63,7 +82,13 @@ class Timeline:
 
     def _run_next(self) -> None:
         self.now, self.turn, _, _, action = heapq.heappop(self._due)
-        action()
+        if self.turn is Turn.WORLD:
+            self.last_event_at = self.now
+        self._depth += 1
+        try:
+            action()
+        finally:
+            self._depth -= 1
 
 
 class Alarm:
@@ -82,6 +107,6 @@ class Alarm:
             self._timeline.at(self._at, self._ring, self._turn, self._rank)
 
     def _ring(self) -> None:
-        if self._at == self._timeline.now:
+        if self._at <= self._timeline.now:
             self._at = math.inf
             self._action()

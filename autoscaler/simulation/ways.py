@@ -58,6 +58,10 @@ class Way:
         while self._waiting and not number:
             self._timeline.after(RETRY_S, self._waiting.pop(0))
 
+    @property
+    def is_spoiled(self) -> bool:
+        return bool(self._cuts or self.lossy or self.slow)
+
     def when_open(self, retry: Callable[[], None]) -> None:
         """For a caller that never gives up."""
         self._waiting.append(retry)

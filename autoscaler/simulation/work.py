@@ -24,6 +24,10 @@ class Task:
     share: float = 1
     completed: bool = False
     enqueued: int = 0
+    pops: int = 0
+    """By our VMs."""
+    popped_at: float = 0
+    status_set_at: float = 0
     executions: list["Execution"] = field(default_factory=list)
     parent: "Task | None" = None
     setup_s: float = 3
@@ -44,11 +48,12 @@ class Execution:
         self.task = task
         self._timeline = timeline
         self._server = server
-        self._way = way
+        self.way = way
         self._on_exit = on_exit
         self.alive = True
         self.frozen = False
         self.started_at = timeline.now
+        self.cannot_start = False
         self.unfit = ""
         """Why its VM cannot make the task's environment."""
         self.post_mortem = PostMortem(exit_status=-9)

@@ -19,6 +19,7 @@ from autoscaler.simulation.server import Json, ModelServer
 from autoscaler.simulation.timeline import START, Timeline, Turn
 from autoscaler.simulation.ways import Way
 from autoscaler.simulation.work import Execution, Task
+from autoscaler_node.tasks import QUEUE_OFF_TAG
 
 
 class World:
@@ -31,7 +32,10 @@ class World:
         self.timeline = Timeline(start)
         self.server = ModelServer(self.timeline, self.new_id)
         self.clouds = {name: ModelCloud(name, self.timeline) for name in config.clouds}
+        self.hosts: list[Host] = []
         self.host = Host(self, "first")
+        self.queue_names: dict[str, str] = {}
+        """The present names of queues that have been renamed, by their names in the config."""
         self.tasks: dict[str, Task] = {}
         self.boxes: list[Box] = []
         """All that were ever launched."""
@@ -41,8 +45,10 @@ class World:
         self.boot_items: dict[str, Json] = {}
         """What a VM writes in its mailbox at the end of its boot."""
         self.boot: Callable[[Node], None] = lambda node: self.timeline.after(boot_s, node.finish_boot)
+        self.setup_s: Callable[[], float] = lambda: 3
         self.on_launch: Callable[[Box], None] = lambda box: None
-        self.on_start: Callable[[Task], None] = lambda task: None
+        self.on_start: Callable[[Execution], None] = lambda execution: None
+        self.on_node_ended: Callable[[Node], None] = lambda node: None
         self.on_heard: Callable[[Node, str], None] = lambda node, state: None
         self.on_killed: Callable[[Node, Execution, str], None] = lambda node, execution, by: None
         self.on_obeyed: Callable[[Execution, Json], None] = lambda execution, status: None
@@ -64,16 +70,27 @@ class World:
 
     def submit(self, job: Job, parent: Task | None = None) -> Task:
         made = self.server.call("tasks.create", name="job", type="training", parent=parent and parent.id)
-        task = Task(made["id"], job, parent=parent)
+        task = Task(made["id"], job, parent=parent, setup_s=self.setup_s())
         self.tasks[task.id] = task
-        self.server.call("tasks.enqueue", task=task.id, queue_name=job.queue)
+        self.server.call("tasks.enqueue", task=task.id, queue_name=self.queue_names.get(job.queue, job.queue))
         return task
 
-    def execute(self, task: Task, way: Way, worker: str, on_exit: Callable[[], None]) -> Execution:
-        self.on_start(task)
+    def queues(self, *, switched_off: bool = True) -> dict[str, list[str]]:
+        """Their tasks, by their names in the config."""
+        rows = self.server.call("queues.get_all", only_fields=["name", "entries", "tags"])["queues"]
+        rows = [row for row in rows if switched_off or QUEUE_OFF_TAG not in row["tags"]]
+        by_name = {row["name"]: [entry["task"] for entry in row["entries"]] for row in rows}
+        for name, present in self.queue_names.items():
+            by_name[name] = by_name.get(name, []) + by_name.pop(present, [])
+        return by_name
+
+    def execute(self, task: Task, way: Way, worker: str, on_exit: Callable[[], None], *, stock: bool) -> Execution:
         if self.skips:
-            return Execution(task, self.timeline, self.server, way, on_exit)
-        return Agent(self, task, way, worker, on_exit)
+            execution = Execution(task, self.timeline, self.server, way, on_exit)
+        else:
+            execution = Agent(self, task, way, worker, on_exit, stock=stock)
+        self.on_start(execution)
+        return execution
 
     def add_node(self, box: Box) -> None:
         node = self.nodes[box.instance.id] = Node(self, box, rank=len(self.boxes))
@@ -102,6 +119,7 @@ class World:
     def _ended(self, box: Box) -> None:
         if node := self.nodes.pop(box.instance.id, None):
             node.lose_power()
+            self.on_node_ended(node)
             self.by_mailbox.pop(node.mailbox_id or "", None)
             for queue in node.settings["queues"]:
                 del self._serving[queue["name"]][node]

@@ -131,7 +131,7 @@ def test_an_abort_that_a_silent_vm_never_hears_is_made_final(make_model, monkeyp
     model.run_until(lambda: asked)
     model.nodes["aws-1"].way.cuts = 1
     model.run_until(lambda: model.server.task(task.id)["status"] == "stopped", limit=220)
-    assert "max_task_time is 1m" in model.server.task(task.id)["status_reason"]
+    assert "aborted" in model.server.task(task.id)["status_reason"]
 
 
 def test_only_this_run_counts(make_model):

@@ -35,7 +35,7 @@ LIKELY_SEEDS = dict(zip(DEFENCES, (3, 1, 13, 23, 16, 28, 15, 126), strict=True))
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_promise_is_broken(seed):
-    assert verdict(seed) is None
+    assert verdict(seed).failure is None
 
 
 def test_seed_tells_the_same_story_in_every_process():
@@ -53,7 +53,7 @@ def test_seed_tells_the_same_story_in_every_process():
 def test_storms_fail_without(monkeypatch, defence):
     promise, *stand_in = DEFENCES[defence]
     monkeypatch.setattr(*stand_in)
-    failures = (verdict(seed) or "" for seed in (LIKELY_SEEDS[defence], *range(300)))
+    failures = (verdict(seed).failure or "" for seed in (LIKELY_SEEDS[defence], *range(300)))
     failure = next((one for one in failures if f"promise {promise} is broken" in one), None)
     print(failure)
     assert failure

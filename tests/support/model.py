@@ -15,6 +15,8 @@ class Model(World):
         super().__init__(make_config(folder, **settings), boot_s=boot_s, skip=False)
         self.folder = folder
         self.referee = Referee(self)
+        # Tests stage slower servers than the storms do.
+        self.referee.waits.patience_s = 240
         self.board = Board(self.server, self.config.fleet)
         self.host.start(self.config)
         self.run(4)

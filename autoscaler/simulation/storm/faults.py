@@ -1,26 +1,21 @@
-"""What can go wrong. Each fault says for how long it is an excuse for a task's wait."""
+"""What can go wrong with machines and networks."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from autoscaler.clearml.messages import DrainRequest
 from autoscaler.controller.tags import LAUNCH_TAG
 from autoscaler.provider import FLEET_TAG
 from autoscaler.simulation.cloud import ZONES
-from autoscaler.simulation.daemon import Daemon
-from autoscaler.simulation.node import Node
+from autoscaler.simulation.node import AgentFault, Node
 from autoscaler.simulation.storm.scenario import changed, make_job
 from autoscaler.simulation.ways import Way
 
 if TYPE_CHECKING:
     from autoscaler.simulation.storm.run import Storm
 
-TAKEOVER_S = 180
-"""A successor watches the old heartbeat, and then looks for the old controller's VMs."""
-RECOVERY_S = 60
-BACK_OFF_S = 120
-"""A machine that has failed rests for about this long, or for as long again as its cloud was out."""
+LONGEST_IN_FULL_S = 300
+"""For a fault during which no time can be skipped."""
 
 Fault = Callable[["Storm"], object]
 FAULTS: list[Fault] = []
@@ -37,12 +32,10 @@ def fault(weight: int, *worst_moments: str) -> Callable[[Fault], Fault]:
     return register
 
 
-def _span(storm: "Storm") -> int:
-    return storm.rng.choice((3, 10, 30, 70, 150, 300))
-
-
 def _spoil(storm: "Storm", ways: list[Way], seconds: float | None, how: str | None = None) -> str:
     how = how or storm.rng.choice(("cuts", "lossy", "lossy", "slow"))
+    if seconds and seconds > LONGEST_IN_FULL_S + 60:
+        how = "cuts"
 
     def add(number: int) -> None:
         for way in ways:
@@ -60,66 +53,72 @@ def _spoil(storm: "Storm", ways: list[Way], seconds: float | None, how: str | No
 @fault(6)
 def controller_crashes(storm: "Storm") -> object:
     host, rng = storm.rng.choice(storm.busy_hosts()), storm.rng
-    away_s, moments = rng.choice((1, 1, 1, 10, 60, 400)), rng.randint(0, 16)
+    away_s, moments = rng.choice((1, 1, 1, 10, 60, 400, storm.span())), rng.randint(0, 16)
     storm.after_exit(host, away_s=away_s, lose_store=rng.random() < 0.35, elsewhere=rng.random() < 0.15)
     if host.process:
         host.process.life.moments_left = moments
-    storm.referee.excuse_waits(away_s + TAKEOVER_S + RECOVERY_S)
     return f"after {moments} moments"
 
 
 @fault(3, "launch", "launch", "drain", "tasks.dequeue")
 def controllers_machine_is_replaced(storm: "Storm") -> None:
     storm.replace_machine()
-    storm.referee.excuse_waits(TAKEOVER_S)
 
 
 @fault(2)
 def controller_freezes(storm: "Storm") -> object:
-    process, seconds, timeline = storm.rng.choice(storm.busy_hosts()).process, _span(storm), storm.timeline
+    process, timeline = storm.rng.choice(storm.busy_hosts()).process, storm.timeline
+    seconds = min(storm.span(), LONGEST_IN_FULL_S)
 
     def freeze() -> None:
         if process and storm.rng.random() < 0.3:
             process.life.on_answer, process.frozen_until = None, timeline.now + seconds
+            storm.referee.outages.look()
             timeline.run_until(process.frozen_until)
 
     if process:
         process.life.on_answer = freeze
     if storm.rng.random() < 0.5:
         storm.later(storm.rng.uniform(0, seconds), storm.start_another)
-    storm.referee.excuse_waits(seconds + TAKEOVER_S)
     return seconds
 
 
 @fault(1)
 def second_controller_starts(storm: "Storm") -> None:
     storm.start_another()
-    storm.referee.excuse_waits(TAKEOVER_S)
 
 
 @fault(1)
 def store_cannot_be_written(storm: "Storm") -> object:
-    host, seconds = storm.rng.choice(storm.busy_hosts()), _span(storm)
+    host, seconds = storm.rng.choice(storm.busy_hosts()), storm.span()
     host.disk_faults += 1
     storm.later(seconds, lambda: setattr(host, "disk_faults", host.disk_faults - 1))
-    storm.referee.excuse_waits(seconds + BACK_OFF_S)
     return seconds
 
 
 @fault(2)
 def clock_jumps(storm: "Storm") -> object:
     seconds = storm.rng.choice((-1, 1)) * storm.rng.choice((40, 600, 3600))
-    owner = storm.rng.choice((storm.world.server, *storm.hosts))
+    # The server's clock says when a day begins, so no bill can be right while that is wrong.
+    owner = storm.rng.choice((*storm.hosts, *[storm.world.server] * (not storm.bill)))
     owner.skew += seconds  # type: ignore[attr-defined]
     return type(owner).__name__, seconds
 
 
-@fault(3)
+@fault(2)
+def controller_starts_with_a_wrong_clock(storm: "Storm") -> object:
+    host = storm.busy_hosts()[0]
+    host.skew = storm.rng.choice((-1, 1)) * storm.rng.choice((600, 2 * 3600, 30 * 3600))
+    storm.restart_with(storm.world.config)
+    return host.skew
+
+
+@fault(5)
 def config_changes(storm: "Storm") -> object:
     change, config = changed(storm.world.config, storm.rng)
-    storm.restart_with(config)
-    storm.referee.excuse_waits(TAKEOVER_S)
-    return change
+    storm.tell(f"a change of the {change}")
+    (storm.reload_with if storm.rng.random() < 0.5 else storm.restart_with)(config)
+    return None
 
 
 # ClearML
@@ -127,21 +126,34 @@ def config_changes(storm: "Storm") -> object:
 
 @fault(4)
 def controllers_way_to_clearml_fails(storm: "Storm") -> object:
-    seconds = _span(storm)
+    seconds = storm.span()
     if storm.rng.random() < 0.3:
         storm.later(storm.rng.uniform(0, seconds), storm.start_another)
-    storm.referee.excuse_waits(seconds + TAKEOVER_S)
     return _spoil(storm, [storm.rng.choice(storm.busy_hosts()).to_server], seconds)
 
 
 @fault(3, "queues.get_next_task")
 def clearml_fails_for_all(storm: "Storm") -> object:
-    seconds = _span(storm)
-    storm.referee.excuse_waits(seconds + BACK_OFF_S)
+    seconds = storm.span()
     how = _spoil(storm, [host.to_server for host in storm.hosts], seconds, storm.rng.choice(("cuts", None)))
     for node in storm.world.nodes.values():
         _spoil(storm, [node.way], seconds + storm.rng.choice((0, 10, 40)), how.split()[0])
     return how
+
+
+@fault(3)
+def server_is_restored(storm: "Storm") -> object:
+    """From a backup that is taken now."""
+    backup, names, seconds = storm.world.server.backup(), dict(storm.world.queue_names), storm.span()
+
+    def restore() -> None:
+        storm.tell("the server is restored")
+        storm.world.server.restore(backup)
+        storm.world.queue_names = names.copy()
+        storm.note_restore()
+
+    storm.later(seconds, restore)
+    return f"in {seconds}"
 
 
 @fault(1)
@@ -157,14 +169,13 @@ def mailbox_is_deleted(storm: "Storm") -> object:
 
 @fault(4, "launch", "tasks.enqueue", "drained")
 def way_to_cloud_fails(storm: "Storm") -> object:
-    cloud, seconds = storm.some_cloud(), _span(storm)
-    storm.referee.excuse_waits(2 * seconds + RECOVERY_S)
+    cloud, seconds = storm.some_cloud(), storm.span()
     return cloud.name, _spoil(storm, [host.to_clouds[cloud.name] for host in storm.hosts], seconds)
 
 
 @fault(6)
 def cloud_misbehaves(storm: "Storm") -> object:
-    cloud, seconds, zones = storm.some_cloud(), _span(storm), [f"full-{zone}" for zone in ZONES]
+    cloud, seconds, zones = storm.some_cloud(), storm.span(), [f"full-{zone}" for zone in ZONES]
     hows = storm.rng.choice(
         (["throttled"], ["denied"], ["empty-lists"], ["stuck-terminates"], ["short"], zones[:1], zones)
     )
@@ -173,8 +184,6 @@ def cloud_misbehaves(storm: "Storm") -> object:
             return "nothing"
         # With no store, a listing that stays empty for longer is believed.
         seconds = min(seconds, 90)
-    if hows[0] in ("throttled", "denied") or hows == zones:
-        storm.referee.excuse_waits(2 * seconds + BACK_OFF_S)
     cloud.faults.update(hows)
     storm.later(seconds, lambda: cloud.faults.subtract(hows))
     return cloud.name, hows, seconds
@@ -212,14 +221,14 @@ def vm_is_preempted(storm: "Storm") -> object:
 @fault(5)
 def vms_way_to_clearml_fails(storm: "Storm") -> object:
     node = storm.some_node()
-    return node, node and _spoil(storm, [node.way], _span(storm))
+    return node, node and _spoil(storm, [node.way], storm.span())
 
 
 @fault(2, "queues.get_next_task")
 def zone_is_out(storm: "Storm") -> object:
     """A VM is cut off past its limit, and its cloud cannot end it until after it is back."""
     if node := storm.some_node():
-        faults, seconds = storm.world.clouds[node.box.cloud].faults, storm.rng.choice((150, 270))
+        faults, seconds = storm.world.clouds[node.box.cloud].faults, storm.busy_limit_s + storm.rng.choice((-90, 30))
         _spoil(storm, [node.way], seconds, "cuts")
         faults["stuck-terminates"] += 1
         storm.later(seconds + storm.rng.choice((5, 60)), lambda: faults.subtract(["stuck-terminates"]))
@@ -232,10 +241,10 @@ def vm_is_cut_off_for_good(storm: "Storm") -> object:
     return node, node and _spoil(storm, [node.way], None, "cuts")
 
 
-@fault(1)
+@fault(2)
 def all_vms_are_cut_off(storm: "Storm") -> object:
-    storm.referee.excuse_waits(BACK_OFF_S)
-    return _spoil(storm, [node.way for node in storm.world.nodes.values()], storm.rng.choice((150, 400, None)), "cuts")
+    seconds = storm.rng.choice((0.6 * storm.busy_limit_s, 1.25 * storm.busy_limit_s, 1.7 * storm.busy_limit_s, None))
+    return _spoil(storm, [node.way for node in storm.world.nodes.values()], seconds, "cuts")
 
 
 @fault(3)
@@ -265,15 +274,57 @@ def disk_fills(storm: "Storm") -> object:
         node.disk_full = True
         for execution in node.running:
             storm.later(storm.rng.uniform(0, 30), lambda one=execution: one.finish("failed"))  # type: ignore[misc]
-            storm.referee.disk_victims[execution.task] = node
+            storm.referee.fates.disk_victims[execution.task] = node
     return node
 
 
 @fault(1)
 def agent_dies(storm: "Storm") -> object:
     if (node := storm.some_node()) and node.running:
-        storm.referee.may_fail.add(node.running[0].task)
+        storm.referee.fates.may_fail.add(node.running[0].task)
         node.running[0].die()
+    return node
+
+
+@fault(4)
+def vm_loses_power_and_restarts(storm: "Storm") -> object:
+    if node := storm.some_node():
+        seconds = storm.rng.choice((20, 60, 60, storm.span()))
+        node.cut_power(seconds)
+        storm.later(seconds, lambda: None)
+    return node, node and seconds
+
+
+@fault(2)
+def tasks_freeze_their_vms(storm: "Storm") -> object:
+    config, rng = storm.world.config, storm.rng
+    job = replace(make_job(config, storm.scale, 0, rng), duration_s=max(storm.scale.job_s))
+    tasks = [storm.world.submit(job) for _ in range(rng.choice((1, 1, 2, 3)))]
+    for task in tasks:
+        task.freezes_vm_after_s = rng.choice((10, 40))
+    storm.world.submit(replace(job, duration_s=60))
+    return [task.id for task in tasks]
+
+
+@fault(2, "booted", "queues.get_next_task")
+def vms_agent_cannot_start(storm: "Storm") -> object:
+    if node := storm.some_node():
+        node.agent_fault = storm.rng.choice(list(AgentFault))
+    return node, node and node.agent_fault
+
+
+@fault(2)
+def pools_agents_cannot_start(storm: "Storm") -> object:
+    pool, seconds, faults = storm.rng.choice(list(storm.world.config.pools)), storm.span(), storm.world.agent_faults
+    faults[pool] = storm.rng.choice(list(AgentFault))
+    storm.later(seconds, lambda: faults.pop(pool, None))
+    return pool, faults[pool].name, seconds
+
+
+@fault(1)
+def container_cannot_be_killed(storm: "Storm") -> object:
+    if node := storm.some_node():
+        node.cannot_kill = True
     return node
 
 
@@ -284,44 +335,3 @@ def next_boot_goes_wrong(storm: "Storm") -> None:
             storm.later(15, lambda: node.tell(state={"phase": "failed", "step": "init-script", "error": "exit 1"}))
 
     storm.bad_boots.append(fail)
-
-
-# People
-
-
-@fault(2)
-def user_stops_a_task(storm: "Storm") -> object:
-    world = storm.world
-    tasks = [task for task in world.tasks.values() if world.server.task(task.id)["status"] in ("queued", "in_progress")]
-    for task in storm.rng.sample(tasks, min(len(tasks), storm.rng.randint(1, 3))):
-        storm.referee.may_fail.add(task)
-        world.server.call("tasks.stop", task=task.id)
-    return None
-
-
-@fault(3, "drain", "drained")
-def task_arrives(storm: "Storm") -> object:
-    return storm.world.submit(make_job(storm.world.config, 0, storm.rng)).id
-
-
-@fault(1)
-def user_drains_a_pool(storm: "Storm") -> None:
-    storm.board.ask_drain(DrainRequest(pool=storm.rng.choice(list(storm.world.config.pools))))
-
-
-@fault(1)
-def user_takes_the_fleet_down(storm: "Storm") -> object:
-    seconds, force = _span(storm), storm.rng.random() < 0.3
-    if force:
-        storm.referee.forced_until = max(storm.referee.forced_until, storm.timeline.now + seconds + RECOVERY_S)
-    storm.referee.excuse_waits(seconds + RECOVERY_S)
-    storm.board.ask_down(force=force)
-    storm.later(seconds, lambda: storm.board.withdraw("down"))
-    return f"force={force} for {seconds}"
-
-
-@fault(1)
-def own_machine_joins(storm: "Storm") -> None:
-    pool = storm.rng.choice(list(storm.world.config.pools.values()))
-    if storm.world.server.call("queues.get_all", name=f"^{pool.queues[0].name}$")["queues"]:
-        Daemon(storm.world, f"office:{storm.timeline.now}", pool.queues[0].name)

@@ -1,4 +1,4 @@
-"""One seeded run: ten minutes of work and faults, then calm until all has come right, then `down`."""
+"""One seeded run: ten minutes or some days of work and faults, then calm until all has come right, then `down`."""
 
 import dataclasses
 import math
@@ -13,10 +13,14 @@ from autoscaler.simulation.cloud import ModelCloud
 from autoscaler.simulation.host import Host
 from autoscaler.simulation.node import Node
 from autoscaler.simulation.server import Json
-from autoscaler.simulation.storm import scenario
-from autoscaler.simulation.storm.faults import BACK_OFF_S, FAULTS, TAKEOVER_S, WORST_MOMENTS, Fault
-from autoscaler.simulation.storm.promises import Broken, Referee
-from autoscaler.simulation.timeline import START
+from autoscaler.simulation.storm import people, scenario  # noqa: F401 (importing `people` registers its faults)
+from autoscaler.simulation.storm.bill import Bill
+from autoscaler.simulation.storm.broken import Broken
+from autoscaler.simulation.storm.faults import FAULTS, WORST_MOMENTS, Fault
+from autoscaler.simulation.storm.promises import Referee
+from autoscaler.simulation.storm.skipping import Skipper
+from autoscaler.simulation.timeline import START, Turn
+from autoscaler.simulation.work import Execution
 from autoscaler.simulation.world import World
 
 COME_RIGHT_S = 3600
@@ -24,64 +28,78 @@ UNKNOWN_VM_S = 2 * 3600
 """More, for a VM that has never reported, once the store and its pool are both gone."""
 LOOK_EVERY_S = 20
 RESTART_S = 5
+ROUTINE_RESTART_S = 23 * 3600
+LAST_SAVE_S = 40
 
 
 class Storm:
     def __init__(self, seed: int, tell: Callable[[float, str], object] = lambda at, what: None) -> None:
         self._tell = tell
-        config = scenario.make_config(Random(f"config {seed}"))
+        self.scale = scale = scenario.scale_of(seed)
+        config = scenario.make_config(scale, Random(f"config {seed}"))
         self.world = world = World(config, boot_s=0, skip=False, seed=seed)
         self.rng, self.timeline = world.rng, world.timeline
         self.referee = Referee(world)
-        self.board = Board(world.server, config.fleet)
+        self.bill = Bill(world, self.referee, scenario.PRICE_PER_HOUR) if scenario.is_priced(config) else None
         self.hosts = [world.host, Host(world, "second")]
+        self.busy_limit_s = config.pools["one"].busy_silence_timeout.total_seconds()
+        self.excused_share = 0.0
+        """Of the stormy time, in which a fault kept a VM from coming."""
         self.bad_boots: list[Callable[[Node], None]] = []
         self._cued: dict[str, list[Fault]] = defaultdict(list)
-        self._calm_at = START + scenario.STORM_S
-        self._boot_s = self.rng.choice((15, 40, 90))
+        self._storm_s, self._boot_s = self.rng.choice(scale.storm_s), self.rng.choice(scale.boot_s)
+        self._calm_at = START + self._storm_s
         self._subject: Node | None = None
-        self._has_forgotten = False
+        self._database = world.host.database
         world.boot = self._boot
         world.server.listeners.append(self._cue_by_call)
+        world.on_start = partial(self._started, world.on_start)
+        if scale is scenario.LONG:
+            Skipper(world, lambda: self.referee.waits.waiting)
+        world.setup_s = lambda: self.rng.choice((3, 3, 12, 30))
         for cloud in world.clouds.values():
             cloud.habits = scenario.make_habits(self.rng)
             cloud.on_end = partial(self._ended, cloud.on_end)
         for host in self.hosts:
             self.after_exit(host, away_s=RESTART_S)
 
+    @property
+    def board(self) -> Board:
+        """A new one each time, as each command has."""
+        return Board(self.world.server, self.world.config.fleet)
+
     def run(self) -> None:
         """Raises `Broken`."""
-        world, timeline, rng = self.world, self.timeline, self.rng
+        world, timeline, referee = self.world, self.timeline, self.referee
         for name, pool in world.config.pools.items():
             self.tell(f"pool {name}: {pool.model_dump_json(exclude_defaults=True)}")
-        world.host.start(world.config)
-        for job in scenario.make_jobs(world.config, rng):
-            timeline.after(job.submit_s, partial(world.submit, job))
-        # A few kinds of fault, often repeated, find what a little of everything does not.
-        kinds = rng.choice((FAULTS, rng.sample(FAULTS, 3), rng.sample(FAULTS, 6)))
-        for _ in range(rng.randint(4, 16)):
-            at, faults = rng.uniform(0, scenario.STORM_S), rng.choices(kinds, k=rng.choice((1, 1, 2, 3)))
-            # At a random time, a fault nearly always meets a quiet moment.
-            if rng.random() < 0.6:
-                cue = rng.choice(WORST_MOMENTS[faults[0]])
-                timeline.after(max(0, at - scenario.STORM_S / 3), partial(self._cued[cue].extend, faults))
-            else:
-                timeline.after(at, partial(self._strike, faults))
+        self.tell(f"the fleet's budget: {world.config.budget}")
+        self._start(world.host)
+        self._plan_work_and_faults()
         timeline.run_until(self._calm_at)
+        self.excused_share = referee.waits.excused_s / referee.waits.seconds
         self._cued.clear()
         self.bad_boots.clear()
         while timeline.now < self._calm_at:
             timeline.run_until(self._calm_at)
-        if self.referee.out_of_reach:
+        if referee.outages.unknown_clouds:
             self.tell("the user puts a cloud back, as the controller's warning says")
             clouds = dict.fromkeys(scenario.CLOUDS, next(iter(world.config.clouds.values())))
             self.restart_with(dataclasses.replace(world.config, clouds=clouds))
-            self.referee.excuse_waits(TAKEOVER_S)
-        self._wait_for(self.referee.unfinished)
+        if world.config.budgets:
+            self.tell("the user lifts the budgets")
+            self.reload_with(scenario.without_budgets(world.config))
+        self._wait_for(referee.unfinished)
         self.tell("down")
-        self.referee.excuse_waits(math.inf)
+        referee.excuse_waits(math.inf)
         self.board.ask_down(force=False)
-        self._wait_for(lambda: Broken(3, "`down` leaves VMs") if self.referee.ours() else None)
+        self._wait_for(lambda: Broken(3, "`down` leaves VMs") if referee.ours() else None)
+        if self.bill:
+            timeline.run_until(timeline.now + LAST_SAVE_S)
+            self.bill.check_total()
+
+    def span(self) -> float:
+        return self.rng.choice(self.scale.fault_s)
 
     def tell(self, what: str) -> None:
         self._tell(self.timeline.now - START, what)
@@ -104,11 +122,7 @@ class Storm:
         nodes = [node for node in self.world.nodes.values() if node.box not in self.referee.strangers]
         if self._subject not in nodes and self.rng.random() < 0.5:
             nodes = [node for node in nodes if node.running] or nodes
-        node = self._subject if self._subject in nodes else self.rng.choice(nodes) if nodes else None
-        if node and not node.admitted:
-            # It will count as a failed boot, and its machine will rest.
-            self.referee.excuse_waits(BACK_OFF_S)
-        return node
+        return self._subject if self._subject in nodes else self.rng.choice(nodes) if nodes else None
 
     def start_another(self) -> None:
         if idle := [host for host in self.hosts if not host.process]:
@@ -119,8 +133,8 @@ class Storm:
             self.tell(f"the controller on {host.name} has exited" + "; its store is lost" * lose_store)
             self.after_exit(host, away_s=RESTART_S)
             if lose_store:
-                self._has_forgotten = True
                 host.lose_store()
+            self.referee.outages.look()
             successor = self.hosts[self.hosts.index(host) - elsewhere]
             self.later(away_s, lambda: None if any(one.process for one in self.hosts) else self._start(successor))
 
@@ -128,7 +142,7 @@ class Storm:
 
     def replace_machine(self) -> None:
         """By one of the same name and with an empty disk, as a container is."""
-        host, self._has_forgotten = self.busy_hosts()[0], True
+        host = self.busy_hosts()[0]
         host.lose_store()
         self._start(host)
 
@@ -140,25 +154,96 @@ class Storm:
         self.world.config = config
         self._start(host)
 
+    def reload_with(self, config: Config) -> None:
+        processes = [host.process for host in self.hosts if host.process]
+        if len(processes) != 1 or not processes[0].can_reload:
+            self.restart_with(config)
+            return
+        self.tell("the config is reloaded")
+        self.referee.note_config_change()
+        self.world.config = config
+        processes[0].reload(config)
+
+    def resume(self) -> None:
+        self.tell("resume")
+        board = self.board
+        if board.read_record().down:
+            board.withdraw("down")
+
+    def note_restore(self) -> None:
+        if self.bill:
+            self.bill.note_restore()
+
+    def _plan_work_and_faults(self) -> None:
+        world, timeline, rng, storm_s = self.world, self.timeline, self.rng, self._storm_s
+        for job in scenario.make_jobs(world.config, self.scale, storm_s, rng):
+            timeline.after(job.submit_s, partial(world.submit, job))
+        # A few kinds of fault, often repeated, find what a little of everything does not.
+        kinds = rng.choice((FAULTS, rng.sample(FAULTS, 3), rng.sample(FAULTS, 6)))
+        for _ in range(rng.randint(4, 16)):
+            at, faults = rng.uniform(0, storm_s), rng.choices(kinds, k=rng.choice((1, 1, 2, 3)))
+            # At a random time, a fault nearly always meets a quiet moment.
+            if rng.random() < 0.6:
+                cue = rng.choice(WORST_MOMENTS[faults[0]])
+                timeline.after(max(0, at - storm_s / 3), partial(self._cued[cue].extend, faults))
+            else:
+                timeline.after(at, partial(self._strike, faults))
+        if self.scale is scenario.LONG and rng.random() < 0.5:
+            timeline.after(ROUTINE_RESTART_S, self._restart_daily)
+
+    def _restart_daily(self) -> None:
+        if self.referee.waits.excused_until < math.inf or self.referee.ours():
+            self.restart_with(self.world.config)
+            self.timeline.after(ROUTINE_RESTART_S, self._restart_daily)
+
+    def _started(self, tell_referee: Callable[[Execution], None], execution: Execution) -> None:
+        task = execution.task
+        self.tell(f"task {task.id} starts on {self.referee.node_of(execution) or 'a machine of the user'}")
+        tell_referee(execution)
+        if self.bill and not task.parent and self.timeline.now < self._calm_at and self.rng.random() < 0.3:
+            self.later(self.rng.uniform(0.1, 0.8) * task.job.duration_s, partial(self._submit_child, execution))
+
+    def _submit_child(self, execution: Execution) -> None:
+        if execution.alive and not execution.frozen and self.world.server.task(execution.task.id):
+            job = scenario.make_job(self.world.config, self.scale, 0, self.rng)
+            self.tell(f"task {self.world.submit(job, execution.task).id} is a child of {execution.task.id}")
+
     def _start(self, host: Host) -> None:
         self.tell(f"a controller starts on {host.name}")
         host.start(self.world.config)
-        self._has_forgotten |= host is not self.world.host or bool(host.disk_faults)
-        if host.process and self._has_forgotten:
-            used = {box.cloud for box in self.world.boxes}
-            self.referee.out_of_reach |= used - host.process.controller.fleet.clouds.keys()
+        outages = self.referee.outages
+        if host.process:
+            known = host.process.controller.fleet.clouds.keys()
+            has_forgotten = outages.forgot_at or host is not self.world.host or host.database is not self._database
+            if has_forgotten or host.disk_faults:
+                outages.unknown_clouds |= {box.cloud for box in self.world.boxes} - known
+            if len(self.world.config.clouds) == len(scenario.CLOUDS):
+                outages.unknown_clouds.clear()
+        outages.look()
 
     def _wait_for(self, complaint: Callable[[], Broken | None]) -> None:
-        until = self.timeline.now + COME_RIGHT_S + UNKNOWN_VM_S * self._has_forgotten
-        while broken := complaint():
-            if self.timeline.now > until:
-                raise broken
-            self.timeline.run_until(self.timeline.now + LOOK_EVERY_S)
+        """All that is left may have to run in turn, and each task that freezes its VM may do so four times."""
+        tasks, pool = self.world.tasks.values(), next(iter(self.world.config.pools.values()))
+        freezes = sum(task.freezes_vm_after_s is not None for task in tasks)
+        seconds = sum(task.job.duration_s for task in tasks if not task.completed) + 4 * freezes * self.busy_limit_s
+        seconds += pool.mass_silence_timeout.total_seconds() + UNKNOWN_VM_S * bool(self.referee.outages.forgot_at)
+        until, broken = self.timeline.now + COME_RIGHT_S + seconds, complaint()
+
+        def look() -> None:
+            nonlocal broken
+            if broken := complaint():
+                self.timeline.at(self.timeline.now + LOOK_EVERY_S, look, Turn.REFEREE)
+
+        look()
+        self.timeline.run_while(lambda: broken and self.timeline.now <= until)
+        if broken:
+            raise broken
 
     def _strike(self, faults: list[Fault], subject: Node | None = None) -> None:
         for fault in faults:
             self._subject = subject
             self.tell(f"FAULT {fault.__name__} {fault(self) or ''}")
+        self.referee.outages.look()
 
     def _cue(self, cue: str, subject: Node | None = None) -> None:
         if faults := self._cued.get(cue):
@@ -179,7 +264,6 @@ class Storm:
         if self.rng.random() < 0.8:
             self.timeline.after(seconds * 0.6, lambda: node.tell(state={"phase": "booting", "step": "install-agent"}))
         if self.bad_boots:
-            self.referee.excuse_waits(BACK_OFF_S)
             self.bad_boots.pop()(node)
         else:
             self.timeline.after(seconds, node.finish_boot)

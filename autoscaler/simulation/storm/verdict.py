@@ -3,11 +3,12 @@
 import logging
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import structlog
 from structlog.typing import EventDict
 
-from autoscaler.simulation.storm.promises import Broken
+from autoscaler.simulation.storm.broken import Broken
 from autoscaler.simulation.storm.run import Storm
 from autoscaler.simulation.timeline import START
 from autoscaler_node import supervisor
@@ -17,9 +18,14 @@ class Bug(BaseException):
     pass
 
 
-def verdict(seed: int, tell: Callable[[float, str], object] = lambda at, what: None) -> str | None:
+@dataclass(frozen=True)
+class Verdict:
+    failure: str | None
     """What went wrong, if anything did."""
+    excused_share: float
 
+
+def verdict(seed: int, tell: Callable[[float, str], object] = lambda at, what: None) -> Verdict:
     def from_controller(_logger: object, _level: str, entry: EventDict) -> EventDict:
         if entry.get("exc_info"):
             raise Bug(entry)
@@ -29,6 +35,7 @@ def verdict(seed: int, tell: Callable[[float, str], object] = lambda at, what: N
     def from_supervisor(record: logging.LogRecord) -> bool:
         if record.exc_info:
             raise Bug(record.getMessage())
+        storm.tell(f"a supervisor: {record.getMessage()}")
         return False
 
     before, storm = structlog.get_config(), Storm(seed, tell)
@@ -38,8 +45,8 @@ def verdict(seed: int, tell: Callable[[float, str], object] = lambda at, what: N
         storm.run()
     except (Broken, Bug, Exception) as error:
         what = str(error) if isinstance(error, Broken) else traceback.format_exc()
-        return f"seed {seed}, at {storm.timeline.now - START:.0f} s: {what}"
+        return Verdict(f"seed {seed}, at {storm.timeline.now - START:.0f} s: {what}", storm.excused_share)
     finally:
         supervisor.log.removeFilter(from_supervisor)
         structlog.configure(**before)
-    return None
+    return Verdict(None, storm.excused_share)

@@ -1,0 +1,202 @@
+"""What becomes of each task: the first two promises, as far as they are about its runs and its status."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from autoscaler.simulation.agent import POLL_S
+from autoscaler.simulation.node import Node
+from autoscaler.simulation.server import ControllerLink, Json, VmLink
+from autoscaler.simulation.storm.broken import Broken
+from autoscaler.simulation.ways import LONGEST_DELAY_S
+from autoscaler.simulation.work import Execution, Task
+from autoscaler.simulation.world import World
+
+if TYPE_CHECKING:
+    from autoscaler.simulation.storm.promises import Referee
+
+ABORT_TAKES_S = 90
+PING_WITHIN_S = 3600
+"""A controller that had a way to ClearML for so long could have kept the server's watchdog from a task."""
+WATCHDOG_REASON = "Forced stop (non-responsive)"
+SUPERVISOR_LOOKS_S = 1.25
+"""At a task that is starting."""
+WIPE_OUT_ABORT = ("tasks.started", "tasks.dequeue", "tasks.enqueue")
+ENDED = ("completed", "failed", "stopped")
+
+
+class Fates:
+    def __init__(self, world: World, referee: "Referee") -> None:
+        self._world, self._timeline, self._referee = world, world.timeline, referee
+        self.may_fail: set[Task] = set()
+        """Their agent died, or their user stopped them or deleted their queue."""
+        self.disk_victims: dict[Task, Node] = {}
+        self._aborted: dict[Task, float] = {}
+        """When."""
+        self._abort_read_by: dict[Task, set[object]] = {}
+        self._read_at: dict[tuple[object, Task], float] = {}
+        self._deaf_since: dict[Execution, float] = {}
+        self._disowned: set[Execution] = set()
+        """Their user has reset the task."""
+        self._not_ours: set[Task] = set()
+        """Their user has reopened them, or a restore has made the server forget how they ended."""
+        self._reopened: set[Task] = set()
+        self._last_set_by: dict[Task, object] = {}
+        self._uncounted: Counter[Task] = Counter()
+        """Pops that must not count towards `max_requeues`."""
+        self._restored_at = -math.inf
+        world.on_start, world.on_killed, world.on_obeyed = self._started, self._killed, self._obeyed
+        world.server.listeners.append(self._called)
+        world.server.before_restore = self._restored
+        world.server.on_tasks_read = self._read
+
+    def is_wanted(self, execution: Execution) -> bool:
+        return execution not in self._disowned and execution.task not in self._aborted
+
+    def look(self) -> None:
+        now, before = self._timeline.now, self._deaf_since
+        runs = (run for task in self._aborted for run in task.running if not (run.frozen or run.way.is_spoiled))
+        self._deaf_since = {run: before.get(run, now) for run in runs if self._referee.node_of(run)}
+        for run, since in self._deaf_since.items():
+            if now - since > ABORT_TAKES_S:
+                raise Broken(2, f"task {run.task.id} runs on, though its user has aborted it")
+
+    def unfinished(self, task: Task, *, in_line: bool) -> Broken | None:
+        seen = self._world.server.task(task.id)
+        if not seen or task in self._not_ours or in_line or "was deleted" in seen["status_reason"]:
+            return None
+        if task.executions and not task.running and not self._referee.node_of(task.executions[-1]):
+            # What a worker of the user's own has left is not ours to put right.
+            return None
+        if seen["status"] not in ENDED:
+            return Broken(2, f"task {task.id} is left {seen}")
+        if seen["status"] != "completed" and not self._may_end_so(task, seen):
+            return Broken(2, f"task {task.id} was not requeued: {seen}")
+        return None
+
+    def _may_end_so(self, task: Task, seen: Json) -> bool:
+        reason = seen["status_reason"]
+        if task in self.may_fail or (self._referee.forced_until > 0 and "--force" in reason):
+            return True
+        last = task.executions[-1] if task.executions else None
+        if last and (last.unfit or task in self.disk_victims) and "worker execution exit code" in reason:
+            # The agent's word stands if the VM was lost before its supervisor could hand the task back.
+            node = self.disk_victims.get(task) or self._referee.node_of(last)
+            state = json.loads(self._referee.heard[node][1]) if node else {}
+            return bool(state.get("phase") != "drained" or state["preempted"])
+        if seen["status"] != "failed":
+            return False
+        if "silent" in reason:
+            nodes = [self._referee.node_of(run) for run in task.executions[-2:]]
+            return len(nodes) == 2 and all(node and node in self._referee.fell_silent for node in nodes)
+        limit, _, allowed = reason.partition("max_requeues is ")
+        return bool(limit and allowed) and task.pops - self._uncounted[task] - self._handed_back(task) > int(allowed)
+
+    def _handed_back(self, task: Task) -> int:
+        """How often a VM whose agent could not start has lived to say so."""
+        nodes = (self._referee.node_of(run) for run in task.executions if run.cannot_start)
+        return sum(task.id in json.loads(self._referee.heard[node][1])["handed_back"] for node in nodes if node)
+
+    def _killed(self, node: Node, execution: Execution, by: str) -> None:
+        if self.is_wanted(execution):
+            raise Broken(1, f"task {execution.task.id} on {node} was ended by {by}")
+
+    def _obeyed(self, execution: Execution, seen: Json) -> None:
+        task = execution.task
+        if not self.is_wanted(execution) or execution.started_at <= self._restored_at or not seen:
+            return
+        if seen["status_reason"] == WATCHDOG_REASON:
+            at, outages = self._world.server.forced_stops.get(task.id), self._referee.outages
+            node = self._referee.node_of(execution)
+            if (
+                at
+                and node
+                and not self._world.server.skew
+                and not outages.around(node.box.cloud, at - PING_WITHIN_S, at)
+            ):
+                raise Broken(1, f"task {task.id} on {node} was left to the server's watchdog")
+        elif isinstance(self._last_set_by.get(task), ControllerLink | VmLink):
+            raise Broken(1, f"task {task.id} was ended by its agent, as we had made it {seen}")
+
+    def _started(self, execution: Execution) -> None:
+        task, node_of = execution.task, self._referee.node_of
+        others = [run for run in task.running if run is not execution]
+        if task in self._aborted and node_of(execution) and self._timeline.now - self._aborted[task] > ABORT_TAKES_S:
+            raise Broken(2, f"task {task.id} was started, though its user has aborted it")
+        for run in others:
+            # After a reset or a restore, a worker of the user's own races with any other, whatever we do.
+            by_user = run in self._disowned or run.started_at <= self._restored_at
+            if not by_user or (node_of(run) and node_of(execution)):
+                raise Broken(2, f"task {task.id} was started while it ran")
+        if task.completed:
+            raise Broken(2, f"task {task.id} was started though it had completed")
+
+    def _called(self, endpoint: str, body: Json) -> None:
+        task, caller = self._world.tasks.get(body.get("task", "")), self._world.server.caller
+        if not task or endpoint.removeprefix("tasks.") not in (
+            *ENDED,
+            "stop",
+            "started",
+            "reset",
+            "enqueue",
+            "dequeue",
+        ):
+            return
+        self._last_set_by[task], task.status_set_at = caller, self._timeline.now
+        task.enqueued += endpoint == "tasks.enqueue"
+        if caller is None or (endpoint == "tasks.stop" and "max_task_time" in body.get("status_reason", "")):
+            self._user_called(endpoint, task)
+        elif task in self._aborted and endpoint in WIPE_OUT_ABORT and self._could_not_know_of_abort(caller, task):
+            del self._aborted[task]
+            self._disowned.update(task.running)
+        elif isinstance(caller, ControllerLink | VmLink):
+            if task in self._reopened:
+                raise Broken(2, f"{endpoint} was called on {task.id}, which its user has reopened")
+            keeps_running = endpoint in ("tasks.started", "tasks.stop") or body.get("new_status") == "in_progress"
+            if not keeps_running and any(map(self.is_wanted, task.running)):
+                raise Broken(2 if endpoint == "tasks.enqueue" else 1, f"{endpoint} was called on {task.id}, which runs")
+
+    def _read(self, ids: Iterable[str]) -> None:
+        caller = self._world.server.caller
+        for task in filter(None, map(self._world.tasks.get, ids)):
+            self._read_at[caller, task] = self._timeline.now
+            if task in self._aborted:
+                self._abort_read_by[task].add(caller)
+
+    def _could_not_know_of_abort(self, caller: object, task: Task) -> bool:
+        """The server has no compare-and-set, so a write undoes an abort that came since its sender's last look."""
+        now, read_by = self._timeline.now, self._abort_read_by[task]
+        if not isinstance(caller, Execution):
+            return caller not in read_by and now - self._read_at.get((caller, task), -math.inf) <= 2 * LONGEST_DELAY_S
+        # The SDK's `Task.init` marks the task started.
+        node = self._referee.node_of(caller)
+        if not node or node.link in read_by:
+            return not node
+        is_slow = node.hung or not node.supervisor or node.way.is_spoiled or now - self._aborted[task] > POLL_S
+        return is_slow or now - self._aborted[task] <= SUPERVISOR_LOOKS_S
+
+    def _user_called(self, endpoint: str, task: Task) -> None:
+        if endpoint == "tasks.stop":
+            self.may_fail.add(task)
+            self._aborted.setdefault(task, self._timeline.now)
+            self._abort_read_by[task] = set()
+        elif endpoint == "tasks.started" and task.completed:
+            self._reopened.add(task)
+            self._not_ours.add(task)
+        elif endpoint in ("tasks.reset", "tasks.enqueue"):
+            self._disowned.update(task.running)
+            self._aborted.pop(task, None)
+            self._reopened.discard(task)
+            self._uncounted[task], task.completed = task.pops, False
+
+    def _restored(self) -> None:
+        """What users and agents have done since the backup is undone, and may be done again."""
+        self._restored_at = self._timeline.now
+        for task in self._world.tasks.values():
+            if task in self._aborted or self._world.server.task(task.id).get("status") in (*ENDED, "created"):
+                self._not_ours.add(task)
+            self._uncounted[task], task.completed = 0, False
+        self._disowned.update(run for task in self._aborted for run in task.running)
+        self._aborted, self._reopened = {}, set()
