@@ -13,8 +13,11 @@ class Budget(Settings):
     """The most that the VMs may cost an hour together."""
     per_day: Price | None = None
     per_month: Price | None = None
-    drain: bool = False
-    """Once a day's or a month's is spent, VMs also take no new tasks."""
+    drain: bool | None = None
+    """Which tasks VMs take once a day's or a month's is spent: none if true, and any if false.
+
+    Unless it is set, they take only those that running tasks wait for.
+    """
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:

@@ -16,6 +16,12 @@ WARN_AT = 0.8
 """Of a day's or a month's budget."""
 LONGEST_PERIOD_S = 32 * 24 * 3600
 _KINDS = ("budget-renewed", "budget-low", "budget-spent")
+_FATES = {
+    None: "running tasks finish, with the steps and peers that they wait for, and no others start",
+    True: "nothing is launched, and VMs go after their tasks",
+    False: "nothing is launched, and the VMs that there are go on taking tasks",
+}
+"""By the budget's `drain`."""
 
 
 class Bookkeeper:
@@ -70,6 +76,7 @@ class Bookkeeper:
             for use in uses
             for name, pool in fleet.config.pools.items()
             if use.is_spent and use.pool in (None, name)
+            if not (use.lets_children_start and any(snapshot.children.get(queue.name) for queue in pool.queues))
             for key, machine in machine_keys(pool).items()
             if machine.price_per_hour
         }
@@ -78,7 +85,11 @@ class Bookkeeper:
             self._tell({(use.pool, use.period): use for use in uses if use.period != "hour"})
 
     def _tell(self, uses: Mapping[tuple[str | None, str], Use]) -> None:
-        fleet, before = self._fleet, self._told
+        fleet = self._fleet
+        # A new name renews no budget.
+        before = {
+            (pool and fleet.pools.present_name(pool), period): kind for (pool, period), kind in self._told.items()
+        }
         self._told = {
             budget: "budget-spent" if use.is_spent else "budget-low"
             for budget, use in uses.items()
@@ -90,12 +101,11 @@ class Bookkeeper:
                 continue
             whose = f"the budget per {period} of {f'pool {pool}' if pool else 'the fleet'}"
             if was == "budget-spent":
-                fleet.event("budget-renewed", f"{whose} no longer stops launches", pool=pool, code=period)
+                fleet.event("budget-renewed", f"{whose} no longer holds tasks back", pool=pool, code=period)
             if kind:
                 use = uses[budget]
-                fate = "VMs go after their tasks" if use.drain else "the VMs that there are go on taking tasks"
                 low = f"{use.used:.2f} is spent, and {whose} is {use.limit:g}"
-                message = f"{use}; nothing is launched, and {fate}" if use.is_spent else low
+                message = f"{use}; {_FATES[use.drain]}" if use.is_spent else low
                 fleet.event(kind, message, pool=pool, code=period, warn=True)
 
 

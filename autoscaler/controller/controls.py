@@ -16,7 +16,8 @@ _ADMITTED = Admission.YES
 
 
 class Controls:
-    def __init__(self, fleet: Fleet, board: Board, children: Children | None = None) -> None:
+    def __init__(self, fleet: Fleet, board: Board, children: Children) -> None:
+        self._children = children
         self._fleet = fleet
         self._board = board
         self._asked_to_drain: dict[str, list[Vm]] = {}
@@ -29,6 +30,10 @@ class Controls:
                 if vm.state is terminating:
                     self._close(vm)
                 control = _control_for(vm, head_starts)
+                if fleet.renamed and (renamed := fleet.renamed_for(vm)):
+                    control = control.model_copy(update={"renamed": renamed})
+                if self._children.spent_since and self._children.narrows(vm):
+                    control = control.model_copy(update={"only_tasks": self._only_tasks(vm)})
                 if control is vm.delivered or control == vm.delivered:
                     # So that the next tick need only compare identities.
                     vm.delivered = control
@@ -39,6 +44,9 @@ class Controls:
             if fleet.clock() > until or not fleet.in_charge:
                 return
             if self._board.write_control(mailbox, control):
+                if vm.delivered and vm.delivered.only_tasks != control.only_tasks:
+                    # It has not left waiting the tasks that it was not allowed to take.
+                    vm.idle_since = fleet.clock()
                 vm.note_delivery(control, fleet.clock())
             else:
                 vm.mailbox = None
@@ -49,7 +57,7 @@ class Controls:
         self._asked_to_drain = {name: vms for name, vms in self._asked_to_drain.items() if name in requests}
         for name, request in requests.items():
             if not self._asked_to_drain.get(name):
-                vms = [vm for vm in self._fleet.living() if vm.id == request.vm or vm.pool == request.pool]
+                vms = [vm for vm in self._fleet.living() if vm.id == request.vm or self._is_of(vm, request.pool)]
                 self._asked_to_drain[name] = vms
                 for vm in vms:
                     vm.drain_asked = True
@@ -58,7 +66,7 @@ class Controls:
         """For the VMs that the user wants ended if they are idle now."""
         if pools := {request.pool for request in self._fleet.record.end_idle.values()}:
             for vm in self._fleet.living():
-                vm.idle_timeout_waived = waived and vm.pool in pools
+                vm.idle_timeout_waived = waived and any(self._is_of(vm, pool) for pool in pools)
 
     def close_drain_requests(self) -> None:
         if not self._fleet.has_seat:
@@ -68,6 +76,14 @@ class Controls:
         for name, vms in () if self._fleet.unheard_clouds() else self._asked_to_drain.items():
             if all(vm.state in (VmState.TERMINATING, VmState.GONE) or vm.closed_at is not None for vm in vms):
                 self._board.withdraw(name)
+
+    def _is_of(self, vm: Vm, pool: str | None) -> bool:
+        pools = self._fleet.pools
+        return pool is not None and pools.name_of(vm) == pools.present_name(pool)
+
+    def _only_tasks(self, vm: Vm) -> tuple[str, ...]:
+        # The list changes with every pop, and a full VM has no use for it.
+        return self._children.only_tasks.get(self._fleet.pools.name_of(vm), ()) if vm.used_slots < vm.slots else ()
 
     def _close(self, vm: Vm) -> None:
         """Should its cloud be slow to end it, it must take no new work, nor be admitted by another controller."""

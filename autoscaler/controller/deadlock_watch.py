@@ -45,7 +45,8 @@ class DeadlockWatch:
         # Set first, so that a server that fails is not asked at every step.
         self._follow_at = now + FOLLOW_EVERY_S
         config = fleet.config
-        peers = read_peers(self._server, config.fleet, [q.name for pool in config.pools.values() for q in pool.queues])
+        names = [queue.name for pool in config.pools.values() for queue in pool.queues]
+        peers = read_peers(self._server, config.fleet, names, fleet.queue_ids)
         with fleet.lock:
             snapshot = self._snapshot
             if not snapshot or fleet.config is not config or snapshot.settings is not fleet.settings:
@@ -65,8 +66,8 @@ class DeadlockWatch:
         running: dict[str, set[str]] = {pool: set() for pool in self._held_up}
         with self._fleet.lock:
             for vm in self._fleet.living() if running else ():
-                if vm.pool in running and vm.report:
-                    running[vm.pool].update(task.id for task in vm.report.tasks)
+                if vm.report and (pool := self._fleet.pools.name_of(vm)) in running:
+                    running[pool].update(task.id for task in vm.report.tasks)
         before, self._still, due = self._still, {}, False
         for pool, tasks in running.items():
             look_at = before[pool][1] if pool in before and before[pool][0] == tasks else now + STILL_FOR_S

@@ -76,6 +76,7 @@ class LongTasks:
 
     def _learn_durations(self) -> None:
         fleet, before, self._counted = self._fleet, self._counted, {}
+        self._durations = {fleet.pools.present_name(pool): kept for pool, kept in self._durations.items()}
         for vm in fleet.vms.values():
             if report := vm.report:
                 self._counted[vm.key] = report.finished, vm.reported_at
@@ -84,8 +85,9 @@ class LongTasks:
                     # An aborted task is counted as finished, but leaves no outcome.
                     last = report.outcomes[finished - report.finished :]
                     new = (one for one in last if one.ok and one.ended_s <= vm.reported_at - as_of + 1)
-                    durations = (*self._durations.get(vm.pool, ()), *(round(one.began_s - one.ended_s) for one in new))
-                    self._durations[vm.pool] = durations[-DURATIONS_KEPT:]
+                    pool = fleet.pools.name_of(vm)
+                    durations = (*self._durations.get(pool, ()), *(round(one.began_s - one.ended_s) for one in new))
+                    self._durations[pool] = durations[-DURATIONS_KEPT:]
         self._durations = {pool: kept for pool, kept in self._durations.items() if pool in fleet.config.pools}
 
     def _runs(self) -> list[_Run]:
@@ -113,10 +115,11 @@ class LongTasks:
         return runs
 
     def _report_if_long(self, run: _Run) -> None:
-        pool, note = self._fleet.config.pools.get(run.vm.pool), self._notes.get(run.task.id)
-        if not (pool and run.is_sure) or (note and note.reported):
+        pools, note = self._fleet.pools, self._notes.get(run.task.id)
+        if not run.is_sure or (note and note.reported):
             return
-        after_s = long_after(pool, self._durations.get(run.vm.pool, ()))
+        pool = pools.rules_for(run.vm)
+        after_s = long_after(pool, self._durations.get(pools.name_of(run.vm), ()))
         if after_s and run.age_s > after_s:
             rule = "long_task_after is" if pool.long_task_after else "in this pool, long is over"
             self._note(run, reported=True)
@@ -124,8 +127,8 @@ class LongTasks:
 
     def _enforce_limit(self, run: _Run) -> None:
         fleet, task = self._fleet, run.task
-        pool, note = fleet.config.pools.get(run.vm.pool), self._notes.get(task.id)
-        limit_s = pool.max_task_time.total_seconds() if pool and pool.max_task_time else None
+        pool, note = fleet.pools.rules_for(run.vm), self._notes.get(task.id)
+        limit_s = pool.max_task_time.total_seconds() if pool.max_task_time else None
         if note and note.limit_s not in (None, limit_s):
             # Its warning was for another limit.
             note = self._note(run, limit_s=None, abort_at_s=None)

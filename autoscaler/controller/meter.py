@@ -59,7 +59,9 @@ class Meter:
         """By day or month, and then by pool."""
         for account, usage in store.spend(since=self._day[0][:8] + "01").items():
             self._add_cost(account.day, account.pool, usage.cost)
-        self._from = store.metered_until() or -math.inf
+        # The controller before may have had a fast clock.
+        self._began_at = now
+        self._from = min(now, store.metered_until() or -math.inf)
         self.tally: Tally | None = None
         """As of the last save, for a controller that has another store or none."""
         self.moved: dict[str, dict[str, float]] = {}
@@ -70,8 +72,8 @@ class Meter:
         """A renamed pool takes its spend along. At a start, `last` is what the controller before has left."""
         tally, day = last and last.tally, self._day[0]
         moved, self.moved, self._pools = last.moved_spend if last else self.moved, {}, pools
-        if tally:
-            self._tallied_until = tally.until
+        if last and tally:
+            self._tallied_until = min(tally.until, max(self._began_at, last.at))
         for period in (day, day[:7]):
             tallied, shift = tally.totals.get(period, {}) if tally else {}, defaultdict(float, moved.get(period, {}))
             spent = {
@@ -84,8 +86,10 @@ class Meter:
                 self.moved[period] = dict(shift)
 
     def carry_on_from(self, tally: Tally | None) -> None:
+        """Call it after `follow_renames`."""
         if not tally:
             return
+        tally = tally.model_copy(update={"until": self._tallied_until})
         self.tally, self._from = tally, max(self._from, tally.until)
         theirs = defaultdict(float, {(when, pool): by[pool] for when, by in tally.totals.items() for pool in by})
         # The mail that came with the tally has been counted already, and with it the time that had no controller.

@@ -39,6 +39,7 @@ def situation_of(controller: Controller, lengths: Mapping[str, int]) -> Situatio
         boot_s=fleet.boot_times.usual,
         head_starts=controller.others.head_starts,
         deadlocks=[*controller.housekeeping.deadlocks.found.values()],
+        queue_ids=fleet.queue_ids,
     )
 
 
@@ -47,7 +48,8 @@ def with_deadlocks(situation: Situation, server: Server) -> Situation:
     if not situation.decided.waiting:
         return situation
     config = situation.config
-    peers = read_peers(server, config.fleet, [queue.name for pool in config.pools.values() for queue in pool.queues])
+    names = [queue.name for pool in config.pools.values() for queue in pool.queues]
+    peers = read_peers(server, config.fleet, names, situation.queue_ids)
     return dataclasses.replace(situation, deadlocks=find_deadlocks(config, situation.snapshot, peers, situation.now))
 
 

@@ -62,7 +62,7 @@ def describe_fleet(
                 "spare_slots": pool.spare_slots,
                 "paused": name in snapshot.paused,
                 "schedule": snapshot.windows[name].model_dump() if name in snapshot.windows else None,
-                "vms": sum(vm.pool == name for vm in vms),
+                "vms": sum(fleet.pools.name_of(vm) == name for vm in vms),
                 "spared": heartbeat.spared.get(name, 0) if heartbeat and is_alive(heartbeat, server.now()) else 0,
                 "queues": [{"name": queue.name, "waiting": depths.get(queue.name)} for queue in pool.queues],
             }
@@ -92,7 +92,7 @@ def _with_spent(controller: Controller) -> Snapshot:
 
 def _describe(vm: Vm, controller: Controller) -> dict[str, Any]:
     fleet, report, probed = controller.fleet, vm.report, vm.probed
-    pool, now = fleet.config.pools.get(vm.pool), fleet.clock()
+    pool, now = fleet.config.pools.get(fleet.pools.name_of(vm)), fleet.clock()
     held = vm.held_at is not None and vm.state is VmState.FAILED
     return {
         "id": vm.id,

@@ -16,6 +16,7 @@ from autoscaler.planning.deadlock import Deadlock
 from autoscaler.planning.limits import Purse, limited, open_window
 from autoscaler.planning.machines import machine_keys
 from autoscaler.planning.planner import plan
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.snapshot import Drain, Launch, Ordered, Plan, Snapshot, Terminate
 from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.vm import Admission
@@ -39,10 +40,15 @@ class Situation:
     boot_s: Mapping[str, Mapping[str, float]]
     head_starts: Mapping[str, Mapping[str, float]]
     deadlocks: Sequence[Deadlock] = ()
+    queue_ids: Mapping[str, str] | None = None
 
     @cached_property
     def demand(self) -> dict[str, int]:
         return {queue: tasks for queue, tasks in self.snapshot.demand.items() if queue not in self.switched_off}
+
+    @cached_property
+    def pools(self) -> KnownPools:
+        return KnownPools(self.config, self.snapshot.pools_before)
 
     @cached_property
     def decided(self) -> Plan:
@@ -116,6 +122,12 @@ def _outlook(situation: Situation, queue: str, position: int) -> Answer:
     demand = situation.demand
     decided = situation.decided if position <= demand.get(queue, 0) else situation.plan_for(demand | {queue: position})
     seats = list(_seats(situation, name, pool, decided))
+    is_child = position <= snapshot.children.get(queue, 0)
+    if is_child:
+        demand = dict(snapshot.children)
+    elif config.budgets and Purse(config, snapshot).closing(name):
+        free = {key for key, machine in machine_keys(pool).items() if machine.price_per_hour == 0}
+        seats = [seat for seat in seats if seat.machine in free]
     seat = _seat_for(pool, seats, {other: demand.get(other, 0) for other in _ahead_of(pool, queue)} | {queue: position})
     if seat and seat.stage == "free":
         head_start = situation.head_starts.get(name, {}).get(queue, 0)
@@ -125,7 +137,7 @@ def _outlook(situation: Situation, queue: str, position: int) -> Answer:
         return Answer("no-controller", "no controller is running, so no VM is launched: start `autoscaler run`")
     if seat:
         return _coming(situation, name, seat, seats)
-    return _blocked(situation, name, queue, decided)
+    return _blocked(situation, name, queue, decided, is_child=is_child)
 
 
 def _ahead_of(pool: Pool, queue: str) -> list[str]:
@@ -138,7 +150,8 @@ def _seats(situation: Situation, name: str, pool: Pool, decided: Plan) -> Iterat
     snapshot, now, machines = situation.snapshot, situation.now, machine_keys(pool)
     # One that is asked to go if it is idle looks for a task first.
     going = {a.vm.key for a in decided.actions if isinstance(a, Drain | Terminate) and a.code != Reason.IDLE_TIMEOUT}
-    vms = sorted((vm for vm in snapshot.vms if vm.pool == name and vm.key not in going), key=lambda vm: vm.created_at)
+    own = (vm for vm in snapshot.vms if situation.pools.name_of(vm) == name)
+    vms = sorted((vm for vm in own if vm.key not in going), key=lambda vm: vm.created_at)
     for vm in vms:
         at_work = vm.state in (VmState.IDLE, VmState.BUSY, VmState.DRAINING) and not vm.closing
         has_room = at_work and vm.used_slots < vm.slots
@@ -189,8 +202,10 @@ def _coming(situation: Situation, pool: str, seat: _Seat, seats: Sequence[_Seat]
     return Answer(seat.stage, f"{text}, ready in about {_about(eta_s)}", eta_s)
 
 
-def _blocked(situation: Situation, pool: str, queue: str, decided: Plan) -> Answer:
-    waiting = next((entry for entry in decided.waiting if entry.queue == queue), None)
+def _blocked(situation: Situation, pool: str, queue: str, decided: Plan, *, is_child: bool) -> Answer:
+    # Under a spent budget, the children of running tasks have an entry of their own, ahead of the others'.
+    entries = decided.waiting if is_child else reversed(decided.waiting)
+    waiting = next((entry for entry in entries if entry.queue == queue), None)
     if not waiting:
         return Answer("no-room", "the pool's VMs have no room for it yet")
     if deadlock := next((one for one in situation.deadlocks if queue in one.shut), None):
@@ -199,6 +214,11 @@ def _blocked(situation: Situation, pool: str, queue: str, decided: Plan) -> Answ
         others = [one.why for one in situation.obstacles if one.pool == pool and one.kind not in _REFUSALS]
         others += _too_dear(situation, pool)
         return Answer("no-capacity", "; ".join([refusals, "it is tried again and again", *dict.fromkeys(others)]))
+    spent = waiting.code == "budget" and Purse(situation.config, situation.snapshot).closing(pool)
+    if spent and spent.lets_children_start and not is_child:
+        return Answer(
+            "budget", f"{waiting.reason}; only the steps and peers of running tasks start until it is renewed or raised"
+        )
     if waiting.code == "at-max":
         return Answer(waiting.code, waiting.reason + _next_rise(situation, pool))
     return Answer(waiting.code, waiting.reason + " until `autoscaler resume`" * (waiting.code == "paused"))
@@ -207,7 +227,7 @@ def _blocked(situation: Situation, pool: str, queue: str, decided: Plan) -> Answ
 def _too_dear(situation: Situation, pool: str) -> Iterator[str]:
     purse = Purse(situation.config, situation.snapshot)
     for machine in situation.config.pools[pool].machines:
-        if why := purse.obstacle(pool, machine.price_per_hour):
+        if why := purse.obstacle(pool, machine):
             yield f"{machine.type} on {machine.cloud}: {why}"
 
 

@@ -1,7 +1,7 @@
 """Fitting a pool's tasks into the slots that it has, and choosing new VMs for the rest."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from autoscaler.config.models import MachineEntry, Pool
@@ -22,15 +22,17 @@ class Room:
     free: int
     vm: Vm | None = None
     needed: bool = False
+    lacks: Collection[str] = ()
+    """The queues that the pool has gained since the VM booted."""
 
 
-def fill(rooms: Iterable[Room], tasks: int, width: int) -> int:
+def fill(rooms: Iterable[Room], tasks: int, width: int, queue: str = "") -> int:
     """Place tasks of `width` slots each, and return how many are left over."""
     for room in rooms:
         if not tasks:
             break
         placed = min(tasks, room.free // width)
-        if placed:
+        if placed and queue not in room.lacks:
             room.free -= placed * width
             room.needed = True
             tasks -= placed
@@ -65,6 +67,10 @@ class Market:
         self.bought: dict[Offer, int] = {}
 
     @property
+    def size(self) -> int:
+        return self._in_use.total()
+
+    @property
     def on_order(self) -> int:
         ordered = (order.count for order in self._snapshot.ordered if order.offer.pool == self._name)
         return sum(ordered) + sum(self.bought.values())
@@ -83,7 +89,7 @@ class Market:
             if (self._name, key) in self._snapshot.on_trial:
                 count = min(count, 1 - self._booting[key])
             if self._purse and count > 0:
-                count = self._purse.take(self._name, machine.price_per_hour, count)
+                count = self._purse.take(self._name, machine, count)
             if count > 0:
                 self.bought[offer] = self.bought.get(offer, 0) + count
                 if self._pool.same_zone and not self.home:
@@ -106,6 +112,11 @@ class Market:
 
     def can_grow(self) -> bool:
         return self._in_use.total() < self._pool.max and self.has_offer(1)
+
+    def has_room_for_trial(self) -> bool:
+        """For one more VM beside those that there are, now or once a machine has rested from a failed boot."""
+        failing = any((self._name, key) in self._snapshot.unbootable for key in self._machines)
+        return self.can_grow() or (failing and self._in_use.total() < self._pool.max)
 
     def can_replace(self, own: str, width: int = 1) -> bool:
         """Whether a VM of machine `own` can go, with good hope of one this wide in its place."""
@@ -159,7 +170,7 @@ class Market:
 
     def _over_budget(self, machine: MachineEntry, in_place_of: MachineEntry | None = None) -> str | None:
         freed = (in_place_of.price_per_hour or 0) if in_place_of else 0
-        return self._purse.obstacle(self._name, machine.price_per_hour, freed) if self._purse else None
+        return self._purse.obstacle(self._name, machine, freed) if self._purse else None
 
     def _headroom(self, key: str, machine: MachineEntry) -> int:
         in_pool = self._pool.max - self._in_use.total()

@@ -12,6 +12,7 @@ from autoscaler.clearml.ranks import Peer
 from autoscaler.config.models import Config
 from autoscaler.planning.machines import count_by_machine, machine_keys, price_of
 from autoscaler.planning.places import home_of
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.snapshot import Snapshot
 from autoscaler.planning.states import VmState
 from autoscaler.planning.vm import Vm, VmKey
@@ -111,15 +112,16 @@ class _Room:
     def __init__(self, config: Config, snapshot: Snapshot, now: float) -> None:
         self._config = config
         self._snapshot = snapshot
+        self._pool_of = KnownPools(config, snapshot.pools_before).name_of
         # The tasks of a silent or preempted VM are about to be requeued, and its place to come free.
         heard = (vm for vm in snapshot.vms if vm.report and not vm.report.preempted and not vm.is_quiet(now))
-        vms = [vm for vm in heard if vm.state in _AT_WORK and vm.pool in config.pools]
+        vms = [vm for vm in heard if vm.state in _AT_WORK and self._pool_of(vm) in config.pools]
         self.running = {task.id: (vm, task.slots) for vm in vms if vm.report for task in vm.report.tasks}
         self._open: dict[str, list[Vm]] = defaultdict(list)
         """By pool, those that take tasks or will."""
         coming = (vm for vm in snapshot.vms if vm.state in (VmState.BOOTING, VmState.READY))
         for vm in (*(vm for vm in vms if not vm.closing), *coming):
-            self._open[vm.pool].append(vm)
+            self._open[self._pool_of(vm)].append(vm)
         self._machines = {name: machine_keys(pool) for name, pool in config.pools.items()}
         self.pools = {queue.name: name for name, pool in config.pools.items() for queue in pool.queues}
         self._widths = {queue.name: queue.slots_per_task for pool in config.pools.values() for queue in pool.queues}
@@ -128,7 +130,7 @@ class _Room:
         held = _Hold()
         for vm, slots in (self.running[task] for task in tasks):
             if vm.key not in held.slots:
-                held.vms[vm.pool].append(vm)
+                held.vms[self._pool_of(vm)].append(vm)
                 held.rate += self._rate([vm])
             held.slots[vm.key] += slots
         return held
@@ -185,7 +187,7 @@ class _Room:
         return left
 
     def _rate(self, vms: Iterable[Vm]) -> float:
-        return sum(price_of(vm, self._machines[vm.pool]) or 0 for vm in vms)
+        return sum(price_of(vm, self._machines.get(self._pool_of(vm), {})) or 0 for vm in vms)
 
 
 def _paid_for(money: float, price: float | None) -> float:

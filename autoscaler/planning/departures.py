@@ -5,19 +5,25 @@ from collections import Counter
 from autoscaler.config.models import NO_POOL, Pool
 from autoscaler.planning.holds import is_worth_holding, release
 from autoscaler.planning.machines import counted_as, machine_keys
+from autoscaler.planning.pools import last_rules
 from autoscaler.planning.removal import ends_now, ends_with_probe, retire, unwanted
 from autoscaler.planning.snapshot import Drain, Hold, Plan, Snapshot
+from autoscaler.planning.stale import settings_changed
 from autoscaler.planning.states import Reason, VmState
-from autoscaler.planning.unresponsive import insist, limits_for
+from autoscaler.planning.unresponsive import insist
 from autoscaler.planning.vm import Admission, Vm
 
 _FIRST_TO_FILL = {VmState.BUSY: 0, VmState.IDLE: 1, VmState.DRAINING: 2, VmState.READY: 3, VmState.BOOTING: 4}
+_RENEWALS = (Reason.POOL_REMOVED, Reason.QUEUES_CHANGED)
 
 
 def plan_departures(
-    pool: Pool | None, vms: list[Vm], set_aside: int, snapshot: Snapshot, now: float, result: Plan
+    pool: Pool | None, vms: list[Vm], set_aside: int, snapshot: Snapshot, now: float, result: Plan, name: str = ""
 ) -> list[Vm]:
-    """Returns the VMs that stay, best to put work on first. `set_aside` counts the rest of the pool."""
+    """Returns the VMs that stay, best to put work on first. `set_aside` counts the rest of the pool.
+
+    `name` is the pool's, where the VMs may have been launched under another.
+    """
     queues = {queue.name: queue.slots_per_task for queue in pool.queues} if pool else None
     staying = []
     vms = [vm for vm in vms if vm.state is not VmState.TERMINATING]
@@ -32,17 +38,20 @@ def plan_departures(
         if vm.probe and vm.admission is Admission.NO:
             result.actions.extend(filter(None, [ends_with_probe(vm, snapshot, now)]))
             continue
+        own = pool if vm.pool == name or not name else None
         if vm.held_at is not None and vm.admission is Admission.NO:
-            result.actions.extend(filter(None, [release(vm, pool or NO_POOL, size, snapshot, now)]))
+            result.actions.extend(filter(None, [release(vm, own or NO_POOL, size, snapshot, now)]))
             continue
-        action = ends_now(vm, limits_for(vm, pool), snapshot.down, now)
-        if action and pool and not holding and is_worth_holding(action, pool, size, snapshot, now):
+        action = ends_now(vm, pool or last_rules(vm, snapshot.pools_before), snapshot.down, now)
+        if action and own and not holding and is_worth_holding(action, own, size, snapshot, now):
             result.actions.append(Hold(vm, action.code, action.reason))
             holding = True
         elif action:
             result.actions.append(action)
         elif not vm.closing:
-            departure = unwanted(vm, queues, snapshot.down) or insist(vm, pool or NO_POOL)
+            departure = unwanted(vm, queues if own else None, snapshot.down)
+            if not departure or (departure.code in _RENEWALS and _waits_for_new_vm(vm, own, queues, snapshot)):
+                departure = insist(vm, pool or NO_POOL)
             if vm.cloud in snapshot.dropped:
                 result.actions.append(retire(vm, Reason.CLOUD_REMOVED, _dropped(vm)))
             elif departure:
@@ -50,6 +59,15 @@ def plan_departures(
             else:
                 staying.append(vm)
     return sorted(staying, key=_first_to_fill)
+
+
+def _waits_for_new_vm(vm: Vm, own: Pool | None, queues: dict[str, int] | None, snapshot: Snapshot) -> bool:
+    """It takes only tasks that are still the pool's, and a new VM may not boot. So it is replaced as a stale one is."""
+    if not (queues and vm.admission is Admission.YES and vm.report and vm.report.queues):
+        return False
+    # Settings cannot be compared across pools' names, nor before the cloud has listed the VM.
+    may_differ = not own or vm.instance_state is None or settings_changed(vm, own, snapshot.settings)
+    return bool(may_differ) and vm.report.queues.items() <= queues.items()
 
 
 def _dropped(vm: Vm) -> str:

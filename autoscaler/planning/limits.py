@@ -1,14 +1,15 @@
 """What narrows a pool at one moment: a schedule, a pause or a budget."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from autoscaler.config.budget import Budget
-from autoscaler.config.models import Config, Pool
+from autoscaler.config.models import Config, MachineEntry, Pool
 from autoscaler.config.schedules import Schedule
 from autoscaler.planning.machines import machine_keys, price_of
-from autoscaler.planning.probe_vms import split_pool
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.snapshot import Snapshot, Spent
 from autoscaler.planning.states import VmState
 
@@ -71,6 +72,16 @@ class Use:
         return f"{when}'s budget is spent: {self.used:.2f} of {self.limit:g} for {owner}"
 
 
+@dataclass(frozen=True)
+class Reservation:
+    """So much of the hourly budgets is kept for a queue's first VM."""
+
+    pool: str
+    queue: str
+    width: int
+    price: float
+
+
 class Purse:
     """What the budgets leave, while one plan is made."""
 
@@ -81,6 +92,16 @@ class Purse:
         self._rates = hourly_rates(config, snapshot) if by_the_hour else {}
         # Each pool waits for its own clouds to be counted, but the fleet's budget takes in the VMs of all.
         self._in_doubt = next(iter(snapshot.uncounted.values()), None) if config.budget else None
+        self.reservation: Reservation | None = None
+
+    def for_children(self) -> "Purse":
+        """With only the hourly limit of the budgets that let children start. What it pays for is gone from this one."""
+        purse, hourly = copy.copy(self), {"per_day": None, "per_month": None}
+        purse._budgets = {
+            owner: budget.model_copy(update=hourly) if budget.drain is None else budget
+            for owner, budget in self._budgets.items()
+        }
+        return purse
 
     def uses(self, pool: str | None = None) -> list[Use]:
         """Those that bear on this pool, or all."""
@@ -96,31 +117,54 @@ class Purse:
         spent = (use for use in self.uses(pool) if use.is_spent and use.drain is not False)
         return min(spent, key=lambda use: use.lets_children_start, default=None)
 
-    def obstacle(self, pool: str, price: float | None, freed: float = 0) -> str | None:
-        """To one more VM at this price, once others that cost `freed` an hour are gone."""
+    def lacking(self, pool: str, price: float) -> dict[str | None, float]:
+        """What each hourly budget lacks for one more VM at this price, by its owner. The pool's own comes first."""
+        hourly = (use for use in reversed(self.uses(pool)) if use.period == "hour")
+        return {use.pool: use.used + price - use.limit for use in hourly}
+
+    def obstacle(self, pool: str, machine: MachineEntry, freed: float = 0) -> str | None:
+        """To one more VM of this machine, once others that cost `freed` an hour are gone."""
+        price = machine.price_per_hour
         if price and self._in_doubt:
             return f"what is left of the fleet's budget is not yet known: {self._in_doubt}"
-        return next((str(use) for use in self.uses(pool) if _affords(use, price, freed) <= 0), None)
+        for use in self.uses(pool):
+            if _affords(use, price, freed) <= 0:
+                return str(use)
+            if self.reservation and _affords(use, price, freed - self._kept(use, pool, machine)) <= 0:
+                return f"the rest of the hourly budget of {use.owner} is kept for a VM for {self.reservation.queue}"
+        return None
 
-    def take(self, pool: str, price: float | None, wanted: int) -> int:
-        """How many VMs at this price it pays for."""
+    def take(self, pool: str, machine: MachineEntry, wanted: int) -> int:
+        """How many VMs of this machine it pays for."""
+        price = machine.price_per_hour
         if price and self._in_doubt:
             return 0
-        count = int(max(0, min([wanted, *(_affords(use, price) for use in self.uses(pool))])))
+        affordable = (_affords(use, price, -self._kept(use, pool, machine)) for use in self.uses(pool))
+        count = int(max(0, min([wanted, *affordable])))
         self._rates[pool] = self._rates.get(pool, 0) + count * (price or 0)
+        if count and self._is_reserved_for(pool, machine):
+            self.reservation = None
         return count
+
+    def _is_reserved_for(self, pool: str, machine: MachineEntry) -> bool:
+        return bool(self.reservation and self.reservation.pool == pool and machine.slots >= self.reservation.width)
+
+    def _kept(self, use: Use, pool: str, machine: MachineEntry) -> float:
+        kept = self.reservation
+        return kept.price if kept and use.pool in (None, kept.pool) and not self._is_reserved_for(pool, machine) else 0
 
 
 def hourly_rates(config: Config, snapshot: Snapshot) -> dict[str, float]:
     """By pool, of the VMs that are or may be billed, as far as they have prices."""
     rates: dict[str, float] = {}
     machines = {name: machine_keys(pool) for name, pool in config.pools.items()}
+    pools = KnownPools(config, snapshot.pools_before)
     for vm in snapshot.vms:
         if vm.state is not VmState.GONE:
-            pool = split_pool(vm.pool)[1]
+            pool = pools.charged_to(vm)
             rates[pool] = rates.get(pool, 0) + (price_of(vm, machines.get(pool, {})) or 0)
     for order in snapshot.ordered:
-        pool = order.offer.pool
+        pool = pools.present_name(order.offer.pool)
         if machine := machines.get(pool, {}).get(order.offer.machine):
             rates[pool] = rates.get(pool, 0) + order.count * (machine.price_per_hour or 0)
     return rates

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from autoscaler.config.models import Config, Pool
 from autoscaler.planning.machines import machine_keys
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.snapshot import Snapshot
 from autoscaler.planning.states import VmState
 from autoscaler.planning.vm import Vm
@@ -60,9 +61,9 @@ def home_of(name: str, pool: Pool, vms: Iterable[Vm], snapshot: Snapshot) -> Loc
 
 def home_placements(config: Config, snapshot: Snapshot) -> dict[str, str]:
     """By pool, a placement that stands for its home."""
-    found, members = {}, defaultdict(list)
+    found, members, pools = {}, defaultdict(list), KnownPools(config, snapshot.pools_before)
     for vm in snapshot.vms:
-        members[vm.pool].append(vm)
+        members[pools.name_of(vm)].append(vm)
     for name, pool in config.pools.items():
         if home := home_of(name, pool, members[name], snapshot):
             listed = (place for key in machine_keys(pool) for place in snapshot.placements.get((name, key), ()))

@@ -1,6 +1,9 @@
 """`plan`: from what is known, what to do now. `run`, `plan` and `simulate` on the command line all use it."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
 from autoscaler.config.models import Config, Pool, Queue
 from autoscaler.planning.bad_vms import deal_with_bad
@@ -9,30 +12,39 @@ from autoscaler.planning.departures import plan_departures, plan_excess
 from autoscaler.planning.limits import Purse, limited
 from autoscaler.planning.machines import count_by_machine, counted_as, machine_keys, price_of
 from autoscaler.planning.places import home_of, strays
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.removal import retire
+from autoscaler.planning.reservation import find_reservation, make_money_free
 from autoscaler.planning.sizing import plan_size
 from autoscaler.planning.snapshot import Admit, Drain, Hold, Ordered, Plan, Snapshot, Terminate, Waiting
-from autoscaler.planning.stale import PATIENCE_S, replace_stale, soonest_free
+from autoscaler.planning.spent_budget import can_keep_to_children, plan_children
+from autoscaler.planning.stale import PATIENCE_S, find_stale, needs_trial, replace_stale, soonest_free, wants_vms
 from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.vm import QUIET_AFTER_S, Admission, Vm
 from autoscaler.provider import InstanceState
 from autoscaler_node.turns import WIDE_WAIT_S
 
+T = TypeVar("T")
+
 
 def plan(config: Config, snapshot: Snapshot, now: float) -> Plan:
     vms: dict[str, list[Vm]] = defaultdict(list, {name: [] for name in config.pools})
     ordered: dict[str, list[Ordered]] = defaultdict(list)
-    gone = VmState.GONE
+    gone, pools = VmState.GONE, KnownPools(config, snapshot.pools_before)
     for vm in snapshot.vms:
         if vm.state is not gone:
-            vms[vm.pool].append(vm)
+            vms[pools.name_of(vm)].append(vm)
     for order in snapshot.ordered:
-        ordered[order.offer.pool].append(order)
+        name = pools.present_name(order.offer.pool)
+        # A VM of the old name will be billed, but never admitted.
+        ordered[name].append(order if name == order.offer.pool else replace(order, overdue=True))
 
     whole = Plan()
     purse = Purse(config, snapshot) if config.budgets else None
+    if purse and not snapshot.down and any(budget.per_hour is not None for budget in config.budgets.values()):
+        purse.reservation = find_reservation(config, vms, purse, snapshot)
     for name, members in vms.items():
-        pool, result = config.pools.get(name), Plan(waiting=whole.waiting, unneeded=whole.unneeded)
+        pool, result = config.pools.get(name), Plan(unneeded=whole.unneeded)
         if pool and not snapshot.down:
             _plan_pool(name, limited(name, pool, snapshot), members, ordered[name], purse, snapshot, now, result)
         else:
@@ -42,6 +54,9 @@ def plan(config: Config, snapshot: Snapshot, now: float) -> Plan:
                 Waiting(name, queue, tasks, "the fleet is down", "fleet-down") for queue, tasks in waiting if tasks
             )
         whole.actions.extend(result.actions)
+        whole.waiting.extend(result.waiting)
+    if purse:
+        whole.actions.extend(list(make_money_free(config, vms, purse, whole.actions, snapshot, now)))
     return whole
 
 
@@ -57,8 +72,7 @@ def _plan_pool(
 ) -> None:
     spent = purse and purse.closing(name)
     full, others = ([], members) if spent else _set_aside_full(name, pool, members, snapshot, now)
-    wanted = pool.min or pool.spare_slots or any(snapshot.demand.get(queue.name) for queue in pool.queues)
-    if not (others or wanted or pool.max_lifetime or pool.same_zone):
+    if not (others or wants_vms(pool, snapshot) or pool.max_lifetime or pool.same_zone):
         return
 
     def still_staying() -> list[Vm]:
@@ -70,13 +84,14 @@ def _plan_pool(
         stay = {vm.key: vm for vm in still_staying()}
         return [*full, *stay.values()], [vm for vm in others if vm.key not in stay and vm.held_at is None]
 
-    staying = plan_excess(pool, plan_departures(pool, others, len(full), snapshot, now, result), result)
+    staying = plan_excess(pool, plan_departures(pool, others, len(full), snapshot, now, result, name), result)
     machines = machine_keys(pool)
     if spent:
-        result.actions.extend(
-            retire(vm, Reason.OVER_BUDGET, str(spent)) for vm in staying if price_of(vm, machines) != 0
-        )
-        staying = [vm for vm in staying if price_of(vm, machines) == 0]
+        paid = (vm for vm in staying if price_of(vm, machines) != 0)
+        closed = (vm for vm in paid if not (spent.lets_children_start and can_keep_to_children(vm)))
+        drains = {vm.key: retire(vm, Reason.OVER_BUDGET, str(spent)) for vm in closed}
+        result.actions.extend(drains.values())
+        staying = [vm for vm in staying if vm.key not in drains]
     bad = list(deal_with_bad(name, pool, staying, members, snapshot, now))
     result.actions.extend(bad)
     if unfit := {action.vm.key for action in bad if isinstance(action, Drain)}:
@@ -88,15 +103,36 @@ def _plan_pool(
         in_use[order.offer.machine] += order.count
         booting[order.offer.machine] += order.count
     market = Market(name, pool, snapshot, in_use, booting, purse, home_of(name, pool, members, snapshot))
-    lacking = plan_size(name, pool, full, staying, ordered, market, snapshot, now, result)
+    astray = {vm.key for vm in strays(market.home, members, snapshot)}
+    differs = any(vm.settings != snapshot.settings.get((name, vm.machine)) or vm.pool != name for vm in staying)
+    stale = {}
+    if astray or pool.max_lifetime or differs:
+        stale = find_stale(name, pool, [*full, *staying], astray, market, snapshot, now)
+    trial = bool(stale) and needs_trial(name, pool, stale, members, snapshot)
+    if purse and spent:
+        free = {key for key, machine in machines.items() if machine.price_per_hour == 0}
+        vms, orders = (
+            _part(staying, lambda vm: price_of(vm, machines) == 0),
+            _part(ordered, lambda o: o.offer.machine in free),
+        )
+        lacking = plan_size(name, pool, full, vms[0], orders[0], market, snapshot, now, result)
+        if spent.lets_children_start:
+            for_children = Market(name, pool, snapshot, in_use, booting, purse.for_children(), market.home)
+            plan_children(name, pool, spent, vms[1], orders[1], for_children, snapshot, now, result)
+    else:
+        why = next(iter(stale.values()))[1] if trial else ""
+        lacking = plan_size(name, pool, full, staying, ordered, market, snapshot, now, result, trial=why)
     if lacking and in_use.total() >= pool.max:
         result.actions.extend(_make_way(pool, lacking, *split(), market, snapshot, now))
-    astray = {vm.key for vm in strays(market.home, members, snapshot)}
-    if astray or pool.max_lifetime or any(vm.settings != snapshot.settings.get((name, vm.machine)) for vm in staying):
-        result.actions.extend(replace_stale(pool, *split(), market, snapshot, now, astray))
+    if stale:
+        result.actions.extend(replace_stale(pool, stale, *split(), market, now, trial=trial))
     if any(vm.state is VmState.READY for vm in staying):
         ready = (vm for vm in still_staying() if vm.state is VmState.READY and vm.confirmed)
         result.actions.extend([Admit(vm, "it has booted") for vm in ready])
+
+
+def _part(items: list[T], test: Callable[[T], bool]) -> tuple[list[T], list[T]]:
+    return [item for item in items if test(item)], [item for item in items if not test(item)]
 
 
 def _set_aside_full(
@@ -119,6 +155,7 @@ def _set_aside_full(
             and vm.missing_since is None
             and vm.heard_at >= heard_since
             and not vm.drain_asked
+            and vm.pool == name
             and vm.settings == settings.get(vm.machine, "")
             and (report := vm.report)
             and report.queues == queues

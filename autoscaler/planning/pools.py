@@ -1,5 +1,6 @@
 """Which pool's rules hold for a VM after pools were renamed or removed. A pool is known by its queues."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from functools import cached_property
@@ -34,13 +35,7 @@ class KnownPools:
 
     def rules_for(self, vm: Vm) -> Pool:
         """Those of `name_of`. If no pool serves its queues any more, the last that are known of its own."""
-        if pool := self.config.pools.get(self.name_of(vm)):
-            return pool
-        own = vm.report.silence_limits if vm.report else {}
-        rules: dict[str, object] = {name: timedelta(seconds=own[name]) for name in SILENCE_LIMITS if name in own}
-        if note := self.before.get(vm.pool):
-            rules |= note.model_dump(exclude={"queues"}, exclude_none=True)
-        return NO_POOL.model_copy(update=rules)
+        return self.config.pools.get(self.name_of(vm)) or last_rules(vm, self.before)
 
     def charged_to(self, vm: Vm) -> str:
         """A probe's VM is paid for by the pool that it probes."""
@@ -54,6 +49,12 @@ class KnownPools:
         """The pools that stand for one that had this name and these queues. Itself, if none serves them."""
         serving = list(dict.fromkeys(self._serving[queue] for queue in queues if queue in self._serving))
         return [name] if name in serving or not serving else serving
+
+    def under_present_names(self, by_pool: Mapping[str, float]) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for name, amount in by_pool.items():
+            totals[self.renamed.get(name, name)] += amount
+        return dict(totals)
 
     @cached_property
     def renamed(self) -> dict[str, str]:
@@ -73,6 +74,15 @@ class KnownPools:
     @cached_property
     def _serving(self) -> dict[str, str]:
         return {queue: name for name, queues in self._widths.items() for queue in queues}
+
+
+def last_rules(vm: Vm, before: Mapping[str, PoolNote]) -> Pool:
+    """For a VM whose queues no pool serves."""
+    own = vm.report.silence_limits if vm.report else {}
+    rules: dict[str, object] = {name: timedelta(seconds=own[name]) for name in SILENCE_LIMITS if name in own}
+    if note := before.get(vm.pool):
+        rules |= note.model_dump(exclude={"queues"}, exclude_none=True)
+    return NO_POOL.model_copy(update=rules)
 
 
 def _note(pool: Pool) -> PoolNote:

@@ -24,12 +24,22 @@ def plan_size(
     snapshot: Snapshot,
     now: float,
     result: Plan,
+    *,
+    trial: str = "",
+    narrowed: bool = False,
 ) -> Queue | None:
-    """Returns a queue with tasks for which no VM, present or to come, is wide enough."""
+    """Returns a queue with tasks for which no VM, present or to come, is wide enough.
+
+    `trial` says why an old VM is stale, if one new VM is wanted whatever the demand. With `narrowed`, the demand is
+    of children alone.
+    """
     # A VM asked to drain "if idle" still has room: it looks for a task before it agrees.
     rooms = []
     for vm in (vm for vm in vms if _can_be_counted_on(vm, pool, now)):
-        if not (left_waiting := queue_left_waiting(vm, pool, snapshot, now)):
+        if vm.report and vm.report.queues and len(vm.report.queues) < len(pool.queues):
+            lacks = [queue.name for queue in pool.queues if queue.name not in vm.report.queues]
+            rooms.append(Room(vm.slots, vm.slots - vm.used_slots, vm, lacks=lacks))
+        elif not (left_waiting := queue_left_waiting(vm, pool, snapshot, now)) or _was_held_back(vm, narrowed):
             rooms.append(Room(vm.slots, vm.slots - vm.used_slots, vm))
         elif vm.state is VmState.IDLE:
             reason = f"it is idle, and yet leaves the tasks of {left_waiting} waiting"
@@ -44,9 +54,9 @@ def plan_size(
     crowded_out = 0
     """Tasks that would get a VM if a narrower one gave up its place in the pool."""
 
-    def make_room(tasks: int, width: int) -> tuple[int, int]:
+    def make_room(tasks: int, width: int, queue: str = "") -> tuple[int, int]:
         """How many of the tasks need a new VM, and how many of those get none."""
-        short = fill(rooms, tasks, width)
+        short = fill(rooms, tasks, width, queue)
         new = market.buy(short, width)
         rooms.extend(new)
         return short, fill(new, short, width)
@@ -60,11 +70,11 @@ def plan_size(
     for index, queue in enumerate(pool.queues):
         behind = any(demand[q.name] and q.slots_per_task < queue.slots_per_task for q in pool.queues[:index])
         if behind and fits_nowhere(queue):
-            first_served[queue.name] = 1 - make_room(1, queue.slots_per_task)[1]
+            first_served[queue.name] = 1 - make_room(1, queue.slots_per_task, queue.name)[1]
 
     for queue in pool.queues:
         tasks = demand[queue.name]
-        short, unserved = make_room(tasks - first_served[queue.name], queue.slots_per_task)
+        short, unserved = make_room(tasks - first_served[queue.name], queue.slots_per_task, queue.name)
         short += first_served[queue.name]
         if short > unserved:
             covered = f", room for {tasks - short}" if tasks > short else ""
@@ -83,6 +93,12 @@ def plan_size(
     size = len(full) + sum(1 for room in rooms if not room.vm or room.vm.state is not VmState.DRAINING)
     if market.buy(pool.min - size, 1, one_each=True):
         reasons.append(f"min is {pool.min}")
+    if trial:
+        if new := next((room for room in rooms if not room.vm or room.vm.admission is Admission.NO), None):
+            # Nor does it stand for an old VM yet.
+            new.needed, size = True, size - 1
+        elif not market.on_order and market.buy(1, 1):
+            reasons.append(f"to replace a VM, as {trial}")
     result.actions.extend(Launch(offer, count, "; ".join(reasons)) for offer, count in market.bought.items())
 
     _shed_surplus(pool, rooms, size - (pool.min - crowded_out), now, result)
@@ -106,6 +122,12 @@ def _shed_surplus(pool: Pool, rooms: list[Room], most: int, now: float, result: 
             most -= 1
             reason = f"idle for {format_duration(pool.idle_timeout)}"
             result.actions.append(Drain(vm, "if_idle", Reason.IDLE_TIMEOUT, reason))
+
+
+def _was_held_back(vm: Vm, narrowed: bool) -> bool:
+    """It has not yet been told that it may take the tasks that now count."""
+    only_tasks = vm.delivered.only_tasks if vm.delivered else None
+    return not only_tasks if narrowed else only_tasks is not None
 
 
 def _can_be_counted_on(vm: Vm, pool: Pool, now: float) -> bool:

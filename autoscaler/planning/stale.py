@@ -18,6 +18,8 @@ PATIENCE_S = 900
 UNPROVEN_PATIENCE_S = 6 * 3600
 """The same once half the pool is draining and no VM has yet booted with the new settings. A drain is final."""
 
+Stale = dict[VmKey, tuple[Reason, str]]
+
 
 def settings_changed(vm: Vm, pool: Pool, tags: Mapping[tuple[str, str], str]) -> str | None:
     if vm.settings == tags.get((vm.pool, vm.machine)):
@@ -34,34 +36,65 @@ def settings_changed(vm: Vm, pool: Pool, tags: Mapping[tuple[str, str], str]) ->
     return f"its settings have changed: {', '.join(changed)}" if changed else None
 
 
-def replace_stale(
+def find_stale(
+    name: str,
     pool: Pool,
     staying: Sequence[Vm],
-    others: Collection[Vm],
+    astray: Collection[VmKey],
     market: Market,
     snapshot: Snapshot,
     now: float,
-    astray: Collection[VmKey],
-) -> list[Drain | Terminate]:
-    """`others` are the pool's VMs that are on their way out, and `astray` those outside its `same_zone`."""
+) -> Stale:
+    """`astray` are the VMs outside the pool's `same_zone`."""
     booted = [vm for vm in staying if vm.state is not VmState.BOOTING]
-    stale = {vm.key: why for vm in booted if (why := _why_stale(vm, pool, snapshot, now))}
+    stale = {vm.key: why for vm in booted if (why := _why_stale(vm, name, pool, snapshot, now))}
     moved = Reason.OUTDATED, f"same_zone keeps the pool in {market.home}"
-    stale |= {vm.key: moved for vm in booted if vm.key in astray}
-    if not stale:
-        return []
+    return stale | {vm.key: moved for vm in booted if vm.key in astray} if astray else stale
+
+
+def needs_trial(name: str, pool: Pool, stale: Stale, members: Collection[Vm], snapshot: Snapshot) -> bool:
+    """Whether it has yet to be seen that a VM in place of the stale ones would boot."""
+    tags = {key: snapshot.settings.get((name, key)) for key in machine_keys(pool)}
+    admitted = (vm for vm in members if vm.admission is Admission.YES and not vm.closing)
+    if pool.replace_at_once == 0 or any(vm.settings in tags.values() and vm.key not in stale for vm in admitted):
+        return False
+    old = [vm for vm in members if vm.key in stale and vm.admission is Admission.YES]
+    boots = {key: snapshot.booted.get((name, key), ("", 0)) for key in tags}
+    booted_at = max((at for key, (tag, at) in boots.items() if tag == tags[key]), default=None)
+    if pool.max_lifetime and old and all(stale[vm.key][0] is Reason.MAX_LIFETIME for vm in old):
+        # The same settings can stop working, as when the image behind a name changes.
+        aged_at = min(vm.created_at for vm in old) + pool.max_lifetime.total_seconds()
+        return wants_vms(pool, snapshot) and (booted_at is None or booted_at < aged_at)
+    return bool(old) and booted_at is None
+
+
+def wants_vms(pool: Pool, snapshot: Snapshot) -> bool:
+    return bool(pool.min or pool.spare_slots or any(snapshot.demand.get(queue.name) for queue in pool.queues))
+
+
+def replace_stale(
+    pool: Pool, stale: Stale, staying: Sequence[Vm], others: Collection[Vm], market: Market, now: float, *, trial: bool
+) -> list[Drain | Terminate]:
+    """`others` are the pool's VMs that are on their way out. For `trial`, see `needs_trial`."""
     size = len(staying) + len(others)
     at_once = max(1, size // 10) if pool.replace_at_once is None else pool.replace_at_once
     coming = market.on_order + sum(vm.admission is not Admission.YES and vm.key not in stale for vm in staying)
-    proven = any(vm.admission is Admission.YES and _is_current(vm, snapshot) for vm in (*staying, *others))
     machines = machine_keys(pool)
     actions: list[Drain | Terminate] = []
     for vm in sorted((vm for vm in staying if vm.key in stale), key=soonest_free):
-        wary = not proven and vm.used_slots and 2 * (len(others) + len(actions) + 1) > size
+        is_last = len(actions) == len(staying) - 1
+        if (
+            trial
+            and vm.admission is Admission.YES
+            and (coming or market.has_room_for_trial() or (is_last and market.size > 1))
+        ):
+            # It works on until a new VM has booted beside it, or in the place of one that is leaving.
+            break
+        wary = trial and vm.used_slots and 2 * (len(others) + len(actions) + 1) > size
         patience = UNPROVEN_PATIENCE_S if wary else PATIENCE_S
         if coming + len(actions) + sum(other.leaving_for(now) < patience for other in others) >= at_once:
             break
-        if pool.services and vm.used_slots and len(actions) == len(staying) - 1 and not market.can_grow():
+        if pool.services and vm.used_slots and is_last and not market.can_grow():
             # It is the last that takes tasks. Its own may run for weeks, or wait for one that is yet to start.
             continue
         if market.can_replace(counted_as(vm, machines)) and not (vm.report and vm.is_quiet(now)):
@@ -75,13 +108,11 @@ def soonest_free(vm: Vm) -> tuple[object, ...]:
     return vm.admission is not Admission.NO, bool(vm.used_slots), -min(began, default=math.inf), vm.created_at, vm.key
 
 
-def _why_stale(vm: Vm, pool: Pool, snapshot: Snapshot, now: float) -> tuple[Reason, str] | None:
+def _why_stale(vm: Vm, name: str, pool: Pool, snapshot: Snapshot, now: float) -> tuple[Reason, str] | None:
+    if vm.pool != name:
+        return Reason.POOL_REMOVED, f"it was launched for pool {vm.pool}, whose queues are now those of pool {name}"
     if changed := settings_changed(vm, pool, snapshot.settings):
         return Reason.OUTDATED, changed
     if pool.max_lifetime and vm.admission is Admission.YES and now - vm.created_at >= pool.max_lifetime.total_seconds():
         return Reason.MAX_LIFETIME, f"it is past the max_lifetime of {format_duration(pool.max_lifetime)}"
     return None
-
-
-def _is_current(vm: Vm, snapshot: Snapshot) -> bool:
-    return vm.settings is not None and vm.settings in snapshot.settings.values()

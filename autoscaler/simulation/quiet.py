@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from autoscaler.controller.controller import Controller
 from autoscaler.planning.limits import hourly_rates
+from autoscaler.planning.reservation import next_change
 from autoscaler.planning.sizing import CANCEL_AFTER_S
 from autoscaler.planning.snapshot import Action, Drain, Launch, Terminate
 from autoscaler.planning.stale import PATIENCE_S, UNPROVEN_PATIENCE_S
@@ -42,7 +43,7 @@ def _deadlines(controller: Controller) -> Iterator[float]:
     yield from [vm.created_at + lifetimes[vm.pool] for vm in vms if vm.pool in lifetimes]
     for vm in [vm for vm in vms if vm.state is not busy]:
         if vm.state is VmState.IDLE:
-            yield vm.idle_since + pools[vm.pool].idle_timeout.total_seconds()
+            yield vm.idle_since + controller.fleet.pools.rules_for(vm).idle_timeout.total_seconds()
         elif vm.state is VmState.DRAINING and vm.closing:
             yield from (vm.moved_at + PATIENCE_S, vm.moved_at + UNPROVEN_PATIENCE_S)
         elif vm.unneeded_since is not None:
@@ -53,6 +54,8 @@ def _budget_deadlines(controller: Controller) -> Iterator[float]:
     fleet = controller.fleet
     now, rates = fleet.clock(), hourly_rates(fleet.config, controller.snapshot())
     yield fleet.meter.day_of(now)[2]
+    yield controller.children.look_at
+    yield from (since + next_change(now - since) for since in controller.first_in_line.values())
     for use in controller.housekeeping.bookkeeper.uses:
         rate = rates.get(use.pool, 0) if use.pool else sum(rates.values())
         if use.period != "hour" and rate:

@@ -66,7 +66,7 @@ def test_cost_agrees_with_the_modelled_bill_in_all_and_by_day(tmp_path):
     assert total(spend)["booting_hours"] == pytest.approx(len(world.boxes) * 120 / HOUR, rel=0.05)
 
 
-@pytest.mark.parametrize("drain", [False, True])
+@pytest.mark.parametrize("drain", [False, None])
 def test_nothing_is_launched_once_the_days_budget_is_spent_and_no_task_is_killed(tmp_path, drain):
     world = busy_days(tmp_path, 3, budget={"per_day": 60, "drain": drain})
     by_day = defaultdict(list)
@@ -81,7 +81,7 @@ def test_nothing_is_launched_once_the_days_budget_is_spent_and_no_task_is_killed
         for t in world.tasks.values()
         if t.started_at and t.started_at < MIDNIGHT and bill(world, 0, t.started_at) > 61
     ]
-    assert bool(late) is not drain
+    assert bool(late) is (drain is False)
 
 
 def test_the_hourly_budget_caps_what_the_vms_cost_together(tmp_path):

@@ -54,18 +54,18 @@ def test_a_long_task_holds_up_the_rest_only_for_a_while(seconds, proven, more):
 
 
 def test_none_goes_while_no_other_can_be_had():
-    pool = make_pool()
+    pool = make_pool(max=1)
     vms = [vm(pool, "idle", settings=OLD)]
     assert going(pool, vms, refused={offer(pool, zone="a")}) == [(0, "outdated")]
     assert not going(pool, vms, refused={offer(pool, zone=zone) for zone in "ab"})
     assert not going(pool, vms, unbootable={("gpu", offer(pool).machine)})
-    assert not going(pool, [*vms, vm(pool, "booting", settings=NEW)])
+    assert not going(make_pool(max=2), [*vms, vm(pool, "booting", settings=NEW)])
 
 
 def test_max_lifetime_and_a_dropped_machine_replace_but_a_later_releases_tag_does_not():
     pool = make_pool(max_lifetime=timedelta(seconds=NOW))
     assert going(pool, [vm(pool, "busy")]) == [(0, "max-lifetime")]
-    pool = make_pool(max_lifetime=timedelta(seconds=NOW + 1))
+    pool = make_pool(max=1, max_lifetime=timedelta(seconds=NOW + 1))
     assert not going(pool, [vm(pool, "busy", settings="2-x")])
     assert going(pool, [vm(pool, "busy", settings=OLD, machine="gone", type="other")]) == [(0, "outdated")]
 

@@ -1,0 +1,128 @@
+"""A turn for a queue that has no VM because other VMs keep `per_hour` used up. docs/limits.md has the rules."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from autoscaler.config.models import Config, Pool, Queue
+from autoscaler.planning.limits import Purse, Reservation, limited
+from autoscaler.planning.machines import machine_keys, price_of
+from autoscaler.planning.removal import retire
+from autoscaler.planning.snapshot import Action, Drain, Launch, Offer, Snapshot, Terminate
+from autoscaler.planning.stale import PATIENCE_S, soonest_free
+from autoscaler.planning.states import Reason, VmState
+from autoscaler.planning.vm import Vm
+from autoscaler_node.turns import WIDE_WAIT_S
+
+FIRST_TURN_S = 2 * 3600
+ROUNDING = 1e-9
+
+Members = Mapping[str, Sequence[Vm]]
+
+
+@dataclass(frozen=True)
+class _Payer:
+    """A VM whose price could go to the reservation."""
+
+    vm: Vm
+    pool: str
+    price: float
+
+
+def next_change(waited_s: float) -> float:
+    """The wait at which a queue's turn next begins or ends."""
+    return WIDE_WAIT_S if waited_s < WIDE_WAIT_S else FIRST_TURN_S << int(waited_s // FIRST_TURN_S).bit_length()
+
+
+def find_reservation(config: Config, members: Members, purse: Purse, snapshot: Snapshot) -> Reservation | None:
+    """For the first queue, by priority, that has its turn; or for a dearer one that has waited longer."""
+    found = None
+    for name, pool in config.pools.items():
+        for queue in pool.queues:
+            if not (snapshot.demand.get(queue.name) and _has_its_turn(snapshot.waited.get(queue.name, 0))):
+                continue
+            if (price := _price_of_first_vm(name, pool, queue, members[name], purse, snapshot)) is None:
+                continue
+            if found and (price <= found.price or snapshot.waited[queue.name] <= snapshot.waited[found.queue]):
+                continue
+            wanted = Reservation(name, queue.name, queue.slots_per_task, price)
+            payers = list(_payers(config, members, wanted))
+            if all(
+                sum(payer.price for payer in payers if owner in (None, payer.pool)) >= lacking - ROUNDING
+                for owner, lacking in purse.lacking(name, price).items()
+            ):
+                found = wanted
+    return found
+
+
+def make_money_free(
+    config: Config, members: Members, purse: Purse, decided: Sequence[Action], snapshot: Snapshot, now: float
+) -> Iterator[Drain | Terminate]:
+    """Retires as many VMs as the reservation needs. One with a long task gives up its place to the next."""
+    if not (wanted := purse.reservation):
+        return
+    acted_on = {action.vm.key: action for action in decided if not isinstance(action, Launch)}
+    payers = sorted(_payers(config, members, wanted), key=lambda payer: soonest_free(payer.vm))
+    going = {key for key, action in acted_on.items() if isinstance(action, Drain | Terminate)}
+    going |= {p.vm.key for p in payers if _is_leaving(p.vm) and p.vm.leaving_for(now) < PATIENCE_S}
+    reason = f"its share of the hourly budget is needed for a VM for {wanted.queue}"
+    for owner, lacking in purse.lacking(wanted.pool, wanted.price).items():
+        own = [payer for payer in payers if owner in (None, payer.pool)]
+        freed = sum(payer.price for payer in own if payer.vm.key in going)
+        for payer in own:
+            vm = payer.vm
+            if freed < lacking - ROUNDING and not (vm.key in going or vm.key in acted_on or _is_leaving(vm)):
+                going.add(vm.key)
+                freed += payer.price
+                # Or two queues could each take the other's money for ever, and neither run a task.
+                if _has_worked(vm) or not any(snapshot.demand.get(q.name) for q in config.pools[payer.pool].queues):
+                    yield retire(vm, Reason.OVER_BUDGET, reason)
+
+
+def _has_its_turn(waited_s: float) -> bool:
+    """Turns alternate and double. One outlasts any task in the end, yet a week-long task does not idle the rest."""
+    return waited_s >= WIDE_WAIT_S and int(waited_s // FIRST_TURN_S).bit_length() % 2 == 0
+
+
+def _price_of_first_vm(
+    name: str, pool: Pool, queue: Queue, vms: Sequence[Vm], purse: Purse, snapshot: Snapshot
+) -> float | None:
+    """The least. None if the queue has a VM, or if more than money keeps it from getting one."""
+    width = queue.slots_per_task
+    if any(vm.slots >= width and not _is_leaving(vm) for vm in vms):
+        return None
+    if any(order.offer.pool == name and order.slots >= width for order in snapshot.ordered):
+        return None
+    if name in snapshot.paused or snapshot.uncounted or not limited(name, pool, snapshot).max:
+        return None
+    if any(use.is_spent for use in purse.uses(name)):
+        return None
+    prices = (
+        machine.price_per_hour or 0
+        for key, machine in machine_keys(pool).items()
+        if machine.slots >= width
+        and machine.max != 0
+        and (name, key) not in snapshot.unbootable
+        and any(Offer(name, key, place) not in snapshot.resting for place in snapshot.placements[name, key])
+    )
+    return min(prices, default=0) or None
+
+
+def _payers(config: Config, members: Members, wanted: Reservation) -> Iterator[_Payer]:
+    """A pool that stands earlier in the config gives way only to a dearer machine, and a services pool to none."""
+    is_earlier = True
+    for name, pool in config.pools.items():
+        is_earlier &= name != wanted.pool
+        machines = machine_keys(pool)
+        for vm in members[name]:
+            price = price_of(vm, machines) or 0
+            is_spared = (pool.services and name != wanted.pool) or (is_earlier and price >= wanted.price)
+            if price and vm.held_at is None and (_is_leaving(vm) or not is_spared):
+                yield _Payer(vm, name, price)
+
+
+def _has_worked(vm: Vm) -> bool:
+    return bool(vm.report and (vm.report.tasks or vm.report.finished))
+
+
+def _is_leaving(vm: Vm) -> bool:
+    return vm.closing or vm.state in (VmState.DRAINED, VmState.TERMINATING, VmState.FAILED)

@@ -1,0 +1,40 @@
+"""The paid VMs of a pool whose budget for the day or the month is spent. docs/limits.md has the rules."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+from autoscaler.config.models import Pool
+from autoscaler.planning.capacity import Market
+from autoscaler.planning.limits import Use
+from autoscaler.planning.sizing import plan_size
+from autoscaler.planning.snapshot import Drain, Ordered, Plan, Snapshot
+from autoscaler.planning.states import Reason
+from autoscaler.planning.vm import Vm
+
+
+def can_keep_to_children(vm: Vm) -> bool:
+    """One of an earlier release would take any task. One that boots has yet to say."""
+    return not vm.report or vm.report.phase == "booting" or "only_tasks" in vm.report.obeys
+
+
+def plan_children(
+    name: str,
+    pool: Pool,
+    spent: Use,
+    vms: list[Vm],
+    ordered: list[Ordered],
+    market: Market,
+    snapshot: Snapshot,
+    now: float,
+    result: Plan,
+) -> None:
+    """Sizes them for the children of running tasks alone, among the tasks that `result` has left waiting."""
+    children = {entry.queue: min(entry.tasks, snapshot.children.get(entry.queue, 0)) for entry in result.waiting}
+    rest = [replace(entry, tasks=entry.tasks - children[entry.queue]) for entry in result.waiting]
+    bare = pool.model_copy(update={"min": 0, "spare_slots": 0, "idle_timeout": timedelta(0)})
+    own = Plan(unneeded=result.unneeded)
+    plan_size(name, bare, [], vms, ordered, market, replace(snapshot, demand=children), now, own, narrowed=True)
+    result.waiting[:] = [*own.waiting, *(entry for entry in rest if entry.tasks)]
+    for action in own.actions:
+        is_idle = isinstance(action, Drain) and action.code is Reason.IDLE_TIMEOUT
+        result.actions.append(replace(action, code=Reason.OVER_BUDGET, reason=str(spent)) if is_idle else action)
