@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from autoscaler_node import conf_rules
 from autoscaler_node.access import registries, ssh
 from autoscaler_node.home import Home
 from autoscaler_node.network import keepalive
@@ -31,8 +32,6 @@ INHERITED_LOGIN = (
 )
 # Each names a file of authorities: for requests, pip and conda; for OpenSSL and uv; for curl; for git.
 CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
-# The keys whose values the agent keeps out of a task's log: its own list, and a cloud's key id.
-HIDDEN_KEYS = ("^sanitize_config_printout$", "secret", "pass", "token", "account_key", "contents", "^key$")
 CONF_KEY = re.compile(r"""([\w-]+)"?[ \t]*\+?[:=]""")
 ANSWER_S = 60
 
@@ -72,7 +71,7 @@ class Agent:
         return {**env, **keepalive.environment(self._home, env)}
 
     def login(self, token: str, slot: int = 0, conf: Mapping[str, Any] | None = None) -> dict[str, str]:
-        """The environment in which ClearML's programs work as this VM. The user's `conf` wins over the one given."""
+        """The environment in which ClearML's programs work as this VM. The pool's `conf` follows the one given."""
         parameters = self._home.parameters
         ours = {
             "CLEARML_CONFIG_FILE": str(self._write_conf(slot, conf or {})),
@@ -102,12 +101,12 @@ class Agent:
             "agent.package_manager.type": self.settings["package_manager"],
             # Agents that start together would race for one folder.
             "agent.venvs_dir": str(folder / "venvs"),
-            "agent.hide_docker_command_env_vars.extra_keys": [*names, *secret_keys],
-            "agent.sanitize_config_printout.hide_secrets": [*HIDDEN_KEYS, *(f"^{key}$" for key in secret_keys)],
+            **conf_rules.masking(names, secret_keys),
             **ssh.conf(self._home),
             **more,
         }
         lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in defaults.items()]
+        (folder / conf_rules.OWN_KEYS).write_text(json.dumps(defaults))
         conf = folder / "clearml.conf"
         conf.write_bytes("".join(lines).encode() + theirs)
         return conf

@@ -8,7 +8,7 @@ import time
 from typing import Any, Protocol
 
 from autoscaler_node.home import Home
-from autoscaler_node.route import Route
+from autoscaler_node.route import USER_AGENT, Route
 
 TIMEOUT_S = 20
 HURRIED_TIMEOUT_S = 3
@@ -55,7 +55,7 @@ class Api:
     def _send(self, endpoint: str, body: dict[str, Any]) -> Any:
         reused = self._connection is not None
         connection = self._connection = self._connection or self._connect()
-        headers = {"Authorization": "Bearer " + self.token, "Content-Type": "application/json"}
+        headers = {"Authorization": "Bearer " + self.token, "Content-Type": "application/json", **USER_AGENT}
         route = self._route
         prefix = route.url.path
         if route.proxy and not route.tls:

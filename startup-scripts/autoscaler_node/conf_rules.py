@@ -1,4 +1,4 @@
-"""Which wins where a pool's `conf` names a key of clearml.conf that the VM sets too. The config's checks use it as well.
+"""Which wins where a pool's `conf` names a key of clearml.conf that the VM sets too.
 
 A stock value, as `clearml-agent init` writes it, says nothing of what its user wants, so the VM's stays. Any other
 value wins, except that masking can only be added to.
@@ -6,8 +6,12 @@ value wins, except that masking can only be added to.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+# Beside a slot's clearml.conf: the keys in it that are the VM's, and not the user's.
+OWN_KEYS = "own-keys.json"
 
 _OLD_PIP = "<20.2 ; python_version < '3.10'"
 _MIDDLE_PIP = "<22.3 ; python_version >= '3.10' and python_version <= '3.11'"
@@ -56,6 +60,33 @@ MASKING_SWITCHES: dict[str, Any] = {
 
 def is_stock(key: str, value: Any) -> bool:
     return value in STOCK.get(key, ())
+
+
+def mentions(conf: str, pattern: str) -> bool:
+    """Outside its comments, of which a stock file has one for every key."""
+    return bool(re.search(pattern, re.sub(r'("(?:\\.|[^"\\\n])*")|(?:#|(?<!:)//).*', r"\1", conf)))
+
+
+def masking(variables: list[str], keys: list[str]) -> dict[str, Any]:
+    """The settings that keep the values of these variables and keys out of a task's log."""
+    return {
+        **MASKING_SWITCHES,
+        **MASKING_LISTS,
+        HIDDEN_VARIABLES: [*variables, *keys],
+        HIDDEN_KEYS: [*MASKING_LISTS[HIDDEN_KEYS], *(f"^{re.escape(key)}$" for key in keys)],
+    }
+
+
+def keys_with_secrets(value: Any, mask: Callable[[str], str], key: str = "") -> Iterator[str]:
+    """However a secret got there, as by way of another key. Of `NAME=secret` in a list, that name too."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from keys_with_secrets(inner, mask, name)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from keys_with_secrets(inner, mask, key)
+    elif isinstance(value, str) and (masked := mask(value)) != value:
+        yield from (key, *re.findall(r"^(\w+)=", masked))
 
 
 def settle(tree: dict[str, Any], ours: Mapping[str, Any]) -> None:

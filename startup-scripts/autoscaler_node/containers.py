@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 
-from autoscaler_node import gpu_slots
+from autoscaler_node import gpu_slots, memory
 from autoscaler_node.agent import Agent
 from autoscaler_node.docker_mode import gpu_options, options
 from autoscaler_node.home import Home
@@ -34,6 +34,8 @@ def prepare(home: Home) -> None:
         return
     docker = _Docker(home, agent.environment())
     version = docker.version()
+    if not home.parameters["local"]:
+        home.write(memory.CGROUP_DRIVER, docker.cgroup_driver())
     default, required, warnings = pool_options.image(home), agent.settings["pre_pull"], []
     digests = {}
     for image in dict.fromkeys([*required, default]):
@@ -64,6 +66,13 @@ class _Docker:
             return self._retried(["version", "--format={{.Server.Version}}"], 0 if self._local else DAEMON_RETRIES)
         except ToolError as error:
             raise RuntimeError(f"Docker is installed, but its daemon does not answer: {error}") from None
+
+    def cgroup_driver(self) -> str:
+        """Empty for a `docker` that does not say, such as podman's."""
+        try:
+            return ask(["docker", "info", "--format={{.CgroupDriver}}"], self.env, ANSWER_S)
+        except ToolError:
+            return ""
 
     def fetch(self, image: str, retries: int) -> str:
         """Pulls it unless it is there. Returns its digest, or the id of one that came from no registry."""

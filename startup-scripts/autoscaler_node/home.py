@@ -25,7 +25,7 @@ class Home:
             return default
 
     def write(self, name: str, value: Any) -> None:
-        """All or nothing, also across a power cut."""
+        """All or nothing, and once it returns, no power cut takes it back."""
         draft = self.path / (name + ".new")
         draft.touch(0o600)
         with draft.open("w") as file:
@@ -33,6 +33,11 @@ class Home:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path / name)
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
     def ask_identity(self) -> dict[str, str]:
         """Who this VM is according to its cloud, whatever a disk image may have carried over from another."""

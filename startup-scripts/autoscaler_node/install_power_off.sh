@@ -10,7 +10,7 @@ ConditionPathExists=!/etc/systemd/system/multi-user.target.wants/autoscaler-supe
 
 [Service]
 Type=oneshot
-ExecStart=/bin/systemctl poweroff
+ExecStart=/bin/bash $(dirname "$(realpath "$0")")/power_off.sh
 UNIT
 
 cat >/etc/systemd/system/autoscaler-failed-boot.timer <<UNIT

@@ -19,6 +19,8 @@ Restart=always
 RestartSec=2
 # In a shutdown it first lets its tasks checkpoint.
 TimeoutStopSec=60
+# The kernel kills anything else first. Tasks do not inherit this.
+OOMScoreAdjust=-900
 # Tasks inherit this, and data loaders run out of the default 1024.
 LimitNOFILE=65536
 

@@ -50,7 +50,7 @@ def _secrets(parameters: dict[str, Any]) -> Iterator[str]:
     for entry in access["registries"]:
         if password := known.get(entry["password_setting"]):
             yield from (password, _basic(f"{entry['user']}:{password}"))
-    for name, value in parameters["env"].items():
+    for name, value in [*parameters["env"].items(), *parameters.get("variables", {}).items()]:
         for login in _LOGIN.findall(value):
             # Without a password, the user's name is the token.
             secret = login.partition(":")[2] or login.rstrip(":")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
+import json
 import subprocess
 import sys
 from typing import Any
 
+from autoscaler_node import conf_rules
 from autoscaler_node.agent import Agent
 from autoscaler_node.api import Api
 from autoscaler_node.home import Home
@@ -37,8 +38,8 @@ def run_probe(home: Home, api: Api, *, with_sdk: bool) -> None:
 
 def _has_own_way_out(home: Home) -> bool:
     """The probe's container runs none of the pool's set-up scripts, which may name a proxy."""
-    settings = (home.bundle / "clearml.conf").read_text(encoding="utf-8") + str(Agent(home).settings)
-    return bool(re.search("env-file|docker_shell_script|bash_script", settings))
+    settings = (home.bundle / "clearml.conf").read_text(encoding="utf-8") + "\n" + json.dumps(Agent(home).settings)
+    return conf_rules.mentions(settings, "env-file|docker_shell_script|bash_script")
 
 
 def _time_sdk(home: Home, api: Api, report: dict[str, Any]) -> None:

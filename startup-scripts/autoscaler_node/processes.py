@@ -7,6 +7,8 @@ import os
 import re
 import signal
 import subprocess
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 RUN_VARIABLE = "AUTOSCALER_RUN"
@@ -64,6 +66,16 @@ def send(pids: list[int], number: int) -> None:
         # On a local VM, a container's processes may be another user's.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def end_within(seconds: float, listed: Callable[[], list[int]]) -> bool:
+    """A killed process takes a while to give back its memory, and one that is stuck in a driver never ends."""
+    deadline = time.monotonic() + seconds
+    while listed():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def _living() -> dict[int, tuple[int, str]]:

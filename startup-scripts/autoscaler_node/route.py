@@ -8,6 +8,9 @@ import urllib.request
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+# Firewalls refuse a request that names no program.
+USER_AGENT = {"User-Agent": "cloud-autoscaler"}
+
 
 class Route:
     def __init__(self, url: str, access: dict[str, Any]) -> None:
@@ -21,7 +24,7 @@ class Route:
         secure = parts.scheme == "https"
         self.server = str(parts.hostname), parts.port or (443 if secure else 80)
         self.first_hop = (str(proxy.hostname), proxy.port or 80) if proxy else self.server
-        self.proxy_headers = {}
+        self.proxy_headers = {**USER_AGENT}
         if proxy and proxy.username:
             login = unquote(f"{proxy.username}:{proxy.password or ''}")
             self.proxy_headers["Proxy-Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from autoscaler_node import disk
+from autoscaler_node import disk, memory, restart
 from autoscaler_node.api import Api, ApiError
 from autoscaler_node.home import Home
 from autoscaler_node.journal import Journal
@@ -23,14 +23,16 @@ from autoscaler_node.runner import AgentRunner
 from autoscaler_node.supervisor import STEP_S, Supervisor
 
 REPIN_S = 5
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def main(home: Home) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    identity = home.read("identity.json")
-    if identity != home.ask_identity():
+    if not restart.has_booted(home):
         sys.exit("this disk was copied from another VM; waiting for the boot script")
+    identity = home.read("identity.json")
+    if not home.parameters["local"]:
+        memory.lock_own_pages()
+        restart.flush_disks()
     if pinned := home.read("network.json"):
         threading.Thread(target=keep_pinned, args=(pinned,), daemon=True).start()
     api = Api(home)
@@ -48,11 +50,13 @@ def main(home: Home) -> None:
         worker=identity["worker"],
         settings=settings,
         free_gb=lambda: disk.free_gb(folders),
-        boot_id=boot_id(),
+        boot_id=restart.boot_id(),
     )
     with contextlib.suppress(ApiError):
         mailbox.write(report={"steps": home.read("steps.json", []), **home.read("report.json", {})})
     notice = Notice(home)
+    if fault := restart.fault_since_restart(home, api.token):
+        supervisor.retire(fault)
     while (seconds_left := notice.seconds_left()) is None:
         if notice.asked_to_exit:
             return
@@ -69,15 +73,10 @@ def main(home: Home) -> None:
         time.sleep(STEP_S)
 
 
-def boot_id() -> str:
-    """Empty on a local VM whose kernel is not Linux."""
-    return BOOT_ID.read_text().strip() if BOOT_ID.exists() else ""
-
-
 def power_off(home: Home) -> None:
     # A local "VM" is somebody's own machine, and counts as off once its last process has ended.
     if not home.parameters["local"]:
-        subprocess.run(["systemctl", "poweroff"], check=True)
+        subprocess.run(["bash", str(Path(__file__).with_name("power_off.sh"))], check=True)
 
 
 def keep_pinned(pinned: dict[str, Any]) -> None:

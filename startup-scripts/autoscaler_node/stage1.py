@@ -6,6 +6,7 @@ import base64
 import hashlib
 import io
 import os
+import shutil
 import sys
 import zipfile
 
@@ -20,8 +21,11 @@ def main(home: Home) -> None:
     if identity == home.read("booted.json"):
         print("autoscaler: this VM has booted before; its supervisor carries on", flush=True)
         return
-    if identity != home.read("identity.json"):
-        # A disk image made from a worker carries that worker's memories.
+    if identity != (before := home.read("identity.json")):
+        # A disk image made from a worker carries that worker's supervisor, perhaps of an older release, and its files.
+        if before and not home.parameters["local"]:
+            os.system("systemctl disable --now autoscaler-supervisor")
+        shutil.rmtree(home.bundle, True)
         for name in ("booted.json", "journal.json", "token.json", "report.json", SECRETS):
             (home.path / name).unlink(missing_ok=True)
         home.write("identity.json", identity)

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from autoscaler_node import containers, fingerprint, gpus, packages, scratch
+from autoscaler_node import carried, containers, fingerprint, gpus, packages, restart, scratch, trial
 from autoscaler_node.access import references, registries, ssh, ssh_key
 from autoscaler_node.agent import Agent
 from autoscaler_node.api import Api
@@ -28,6 +28,7 @@ SCRIPTS = Path(__file__).parent
 
 
 def main(home: Home) -> None:
+    carried.complete_bundle(home)
     agent = Agent(home)
     identity = home.read("identity.json")
     settings = home.read("bundle/settings.json")
@@ -39,7 +40,8 @@ def main(home: Home) -> None:
         # A local "VM" is somebody's own machine: nothing is installed or changed there.
         on_own_vm = not home.parameters["local"]
         if on_own_vm and probe_only:
-            subprocess.run(["systemd-run", f"--on-active={int(probe_only['lifetime_s'])}", "systemctl", "poweroff"])
+            deadline = f"--on-active={int(probe_only['lifetime_s'])}"
+            subprocess.run(["systemd-run", deadline, "bash", str(SCRIPTS / "power_off.sh")])
         elif on_own_vm:
             # If this boot fails while the controller is away, nothing else would ever end the VM.
             subprocess.run(["bash", str(SCRIPTS / "install_power_off.sh"), str(settings["failed_boot_lifetime_s"])])
@@ -47,8 +49,6 @@ def main(home: Home) -> None:
         gain_access(home, agent, steps)
         if on_own_vm:
             install(home, agent, steps, times_sdk=times_sdk)
-            # It takes a second of CPU, while the probe mostly waits.
-            trial = Background(lambda: agent_install.try_out(Shell(agent.environment()), agent.python))
         elif home.parameters["ca_pem"]:
             steps.run("trust-ca", agent.write_ca_bundle)
         steps.run("check-gpus", lambda: gpus.check(home))
@@ -59,18 +59,20 @@ def main(home: Home) -> None:
             steps.run("pull-images", lambda: pull_images(home, agent))
         if not probe_only:
             steps.run("prepare-packages", lambda: packages.prepare(home))
+        # It takes a second of CPU, while the probe mostly waits.
+        trying = Background(lambda: trial.at_boot(home, api.token))
         if settings["probe"]["enabled"] or probe_only:
             steps.run("probe", lambda: run_probe(home, api, with_sdk=times_sdk))
         steps.run("take-fingerprint", lambda: take_fingerprint(home))
-        if on_own_vm:
-            steps.run("check-agent", trial.result)
+        steps.run("check-agent", trying.result)
         steps.share_log()
         if probe_only:
             steps.tell(phase="booting", step="probed")
-        elif on_own_vm:
-            service = SCRIPTS / "install_service.sh"
-            steps.run("start-supervisor", lambda: run_script(agent, service, sys.executable, home.path))
-            home.write("booted.json", identity)
+        else:
+            restart.note_boot(home, identity)
+            if on_own_vm:
+                service = SCRIPTS / "install_service.sh"
+                steps.run("start-supervisor", lambda: run_script(agent, service, sys.executable, home.path))
     finally:
         steps.close()
     if on_own_vm:

@@ -3,20 +3,23 @@
 import json
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from clearml_agent.external.pyhocon import ConfigFactory
 
-from autoscaler_node import gpu_slots
-from autoscaler_node.agent import HIDDEN_KEYS, Agent
+from autoscaler_node import gpu_slots, runner
+from autoscaler_node.agent import Agent
 from autoscaler_node.docker_mode import launch, running, wrapper
 from autoscaler_node.journal import Claim
 from autoscaler_node.network.run_options import values
+from autoscaler_node.post_mortem import StillRuns
 from autoscaler_node.processes import RUN_VARIABLE
 from autoscaler_node.runner import AgentRunner
 from tests.node.homes import make_home
 from tests.node.stand_ins import docker, tools
+from tests.support.commands import wait_for
 
 ODD = 'it\'s "$HOME" `x` \\ é\n\nsecond line\n'
 
@@ -126,7 +129,7 @@ def test_the_agent_is_told_to_hide_whatever_comes_from_the_pools_variables(tmp_p
     written = Path(Agent(make_home(tmp_path, env={"HOOK": "x"}, conf=conf)).login("token")["CLEARML_CONFIG_FILE"])
     ours = ConfigFactory.parse_string(written.read_text().removesuffix(conf))["agent"]
     assert set(ours["hide_docker_command_env_vars.extra_keys"]) == {"HOOK", "hook", "RENAMED"}
-    assert ours["sanitize_config_printout.hide_secrets"] == [*HIDDEN_KEYS, "^RENAMED$", "^hook$"]
+    assert ours["sanitize_config_printout.hide_secrets"][-2:] == ["^RENAMED$", "^hook$"]
 
 
 @pytest.fixture
@@ -147,18 +150,27 @@ def test_what_a_task_leaves_behind_is_removed(end, tmp_path):
 
 
 def test_a_task_has_not_ended_while_its_container_lives(end):
-    with pytest.raises(RuntimeError, match=r"has not ended.*did not receive an exit event"):
+    with pytest.raises(StillRuns, match=r"has not ended.*did not receive an exit event"):
         end(ps="echo c1", rm="echo did not receive an exit event; exit 1")
 
 
-def test_a_task_counts_as_running_until_its_container_is_gone(tmp_path, monkeypatch):
-    monkeypatch.setattr(running, "RETRY_S", 0)
-    path = tools(tmp_path / "bin", docker=docker(ps="echo c1", rm='[ -e "$here/unstuck" ]'))
-    runner = AgentRunner(make_home(tmp_path / "home", image="acme/train", env={"PATH": path}), api=None)
+def test_a_container_that_cannot_be_removed_keeps_no_agent_running_and_nobody_waiting(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "RETRY_S", 0)
+    # Each removal after the first hangs until the test lets it go.
+    removal = '[ -e "$here/tried" ] || { : >"$here/tried"; exit 1; }; until [ -e "$here/go" ]; do sleep 0.05; done'
+    path = tools(tmp_path / "bin", docker=docker(ps="echo c1", rm=removal))
+    tasks = AgentRunner(make_home(tmp_path / "home", image="acme/train", env={"PATH": path}), api=None)
     claim = Claim("t", "q", [0], "vm:0", 0, run=str(tmp_path))
-    assert runner.is_running(claim)
-    (tmp_path / "bin/unstuck").touch()
-    assert not runner.is_running(claim)
+
+    def has_ended():
+        with suppress(StillRuns):
+            return tasks.end(claim) is None
+
+    assert not tasks.is_running(claim)
+    assert not any(has_ended() for _ in range(10))
+    (tmp_path / "bin/go").touch()
+    wait_for(has_ended)
+    assert (tmp_path / "bin/calls").read_text().count("rm --force") == 2
 
 
 def test_a_container_that_is_removing_itself_has_ended(end):
@@ -171,7 +183,5 @@ def test_a_container_is_killed_even_without_the_daemon(tmp_path):
     agent = Agent(make_home(tmp_path / "home", image="acme/train", env={"PATH": path}))
     claim = Claim("t", "q", [0], "vm:0", 0, run=str(tmp_path))
     with subprocess.Popen([shutil.which("sleep"), "20"], env={RUN_VARIABLE: claim.run}) as inside:
-        with pytest.raises(RuntimeError, match="has not ended"):
-            running.Containers(agent).remove(claim)
+        running.Containers(agent).remove(claim)
         assert inside.wait() == -9
-    running.Containers(agent).remove(claim)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from autoscaler_node.route import Route
+from autoscaler_node.route import USER_AGENT, Route
 
 T = TypeVar("T")
 TIMEOUT_S = 10
@@ -90,7 +90,7 @@ def _exchange(
     link: http.client.HTTPConnection, who: str, method: str, target: str, headers: dict[str, str], body: bytes | None
 ) -> str:
     try:
-        link.request(method, target, body, headers)
+        link.request(method, target, body, {**headers, **USER_AGENT})
         response = link.getresponse()
         text = response.read().decode(errors="replace")
     except (OSError, http.client.HTTPException) as error:

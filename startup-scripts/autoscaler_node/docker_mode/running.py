@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import signal
-import time
 
 from autoscaler_node import processes
 from autoscaler_node.agent import Agent
 from autoscaler_node.journal import Claim
+from autoscaler_node.post_mortem import StillRuns
 from autoscaler_node.tools import ToolError, ask
 
 # A VM that is being taken away cannot wait long, and all else is asked again.
 LOOK_S = 5
 REMOVAL_S = 20
-RETRY_S = 5
-
-log = logging.getLogger("supervisor")
 
 
 class Containers:
     def __init__(self, agent: Agent) -> None:
         self._env = agent.environment()
         self._first: dict[str, int] = {}
-        self._retry_at: dict[str, float] = {}
 
     def first_process(self, claim: Claim) -> int | None:
         """Of the task's container, if that has started on this machine."""
@@ -37,19 +32,6 @@ class Containers:
                         self._first[claim.run] = pid
         return self._first.get(claim.run)
 
-    def outlives_removal(self, claim: Claim) -> bool:
-        """For a task whose agent has ended. One that is stuck keeps its slots, and holds up no other task."""
-        if claim.run in self._retry_at and time.monotonic() < self._retry_at[claim.run]:
-            return True
-        try:
-            self.remove(claim)
-        except RuntimeError as error:
-            log.warning("%s", error)
-            self._retry_at[claim.run] = time.monotonic() + RETRY_S
-            return True
-        self._retry_at.pop(claim.run, None)
-        return False
-
     def remove(self, claim: Claim) -> None:
         """Raises while one lives on, as its GPUs must not go to the next task."""
         self._first.pop(claim.run, None)
@@ -58,15 +40,16 @@ class Containers:
                 self._docker(REMOVAL_S, "rm", "--force", *containers)
         except ToolError as error:
             if self._lives(claim):
-                raise RuntimeError(f"the container of task {claim.task} has not ended: {error}") from None
+                raise StillRuns(f"the container of task {claim.task} has not ended: {error}") from None
 
     def _lives(self, claim: Claim) -> bool:
         # This needs no daemon, and a container ends with its first process.
-        left = processes.of_run(claim.run)
-        processes.send(left, signal.SIGKILL)
+        processes.send(processes.of_run(claim.run), signal.SIGKILL)
+        if not processes.end_within(LOOK_S, lambda: processes.of_run(claim.run)):
+            return True
         with contextlib.suppress(ToolError):
-            return bool(left or self._listed(claim))
-        return bool(left)
+            return bool(self._listed(claim))
+        return False
 
     def _listed(self, claim: Claim, *options: str) -> list[str]:
         return self._docker(

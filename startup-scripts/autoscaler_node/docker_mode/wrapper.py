@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from autoscaler_node import gpu_slots, packages
+from autoscaler_node import gpu_slots, memory, packages
 from autoscaler_node.access import ssh
 from autoscaler_node.agent import Agent
 from autoscaler_node.docker_mode import gpu_options, launch, variables
@@ -50,6 +50,7 @@ def rewritten(home: Home, arguments: list[str], env: Mapping[str, str]) -> tuple
     inside = files.ssh_key(key, ssh.known_hosts(home)) if (key := ssh.key(home)) else {}
     inside |= {**variables.of_the_pool(home), **handed_on, **files.authorities(env, agent.ca_bundle), **for_packages}
     options = merged([files.mount, *variables.as_options(inside), *parse(mounts)], merged(of_pool, theirs))
+    options += parse(memory.container_options(home, slots[0], env.get(RUN_VARIABLE, "")))
     options, hidden = variables.concealed(home, _with_own_gpus(home, slots, options, env))
     final = words(options)
     try:

@@ -28,11 +28,6 @@ def install(shell: Shell, python: Path, version: str, default_index: str, *, wit
     system.result()
 
 
-def try_out(shell: Shell, python: Path) -> None:
-    """So that a broken install takes no task. It also leaves the bytecode that uv does not make."""
-    shell.run(python, "-Wignore", "-m", "clearml_agent", "--version")
-
-
 def _install_missing(shell: Shell, with_venv_module: bool) -> None:
     missing = [] if shell.has("git") else ["git"]
     # Before Python 3.10 a task's pip needs distutils, which Debian installs along with the module.

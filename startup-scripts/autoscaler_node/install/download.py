@@ -14,7 +14,7 @@ from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 
 from autoscaler_node.install.pip_settings import PipSettings
 from autoscaler_node.install.shell import Failed
-from autoscaler_node.route import Route
+from autoscaler_node.route import USER_AGENT, Route
 
 TIMEOUT_S = 20
 MOST_REDIRECTS = 10
@@ -53,7 +53,7 @@ def _get(url: SplitResult, env: Mapping[str, str], pip: PipSettings | None) -> t
     trusted = pip and {url.hostname, url.netloc.rpartition("@")[2]} & set(pip.trusted_hosts)
     access = {"env": {**env, **(pip.proxies if pip else {})}, "ca_pem": None, "verify_certificate": not trusted}
     route = Route(_without_login(url), access)
-    headers = {"Accept": "text/html, */*;q=0.1", "Accept-Encoding": "gzip", "User-Agent": "cloud-autoscaler"}
+    headers = {"Accept": "text/html, */*;q=0.1", "Accept-Encoding": "gzip", **USER_AGENT}
     if login := _login(url, env):
         headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
     target = (url.path or "/") + "?" * bool(url.query) + url.query

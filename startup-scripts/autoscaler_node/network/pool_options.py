@@ -7,6 +7,7 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 
+from autoscaler_node import conf_rules
 from autoscaler_node.agent import Agent
 from autoscaler_node.docker_mode.options import merged, parse, words
 from autoscaler_node.home import Home
@@ -26,11 +27,11 @@ def image(home: Home) -> str:
 
 
 def options(home: Home) -> list[str]:
-    """By the agent's rules. A `conf` that it cannot read gives none: the first task will say what is wrong."""
+    """By the agent's rules. A `conf` that it cannot read gives none: the trial of the agent will say what is wrong."""
     agent, conf = Agent(home), (home.bundle / "clearml.conf").read_bytes()
     env = agent.environment()
     extra = default = None
-    if b"docker_arguments" in conf or b"default_docker" in conf:
+    if conf_rules.mentions(conf.decode(), "docker_arguments|default_docker"):
         command = [str(agent.python), "-c", READ_CONF]
         done = subprocess.run(command, input=conf, env=env, capture_output=True, timeout=READ_TIMEOUT_S)
         if done.returncode == 0:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-import re
 import shlex
 from typing import Any
 
+from autoscaler_node import conf_rules
 from autoscaler_node.home import Home
 from autoscaler_node.packages import conda, conda_shim
 from autoscaler_node.packages.layout import Layout, Slot, read_text
@@ -17,7 +16,7 @@ MANAGER = "agent.package_manager"
 
 
 def conf(home: Home, slot: int) -> dict[str, Any]:
-    """Keys of the agent's configuration. The user's own come later, and so win."""
+    """Keys of the agent's configuration. `conf_rules` says when the user's own win."""
     layout = Layout(home)
     folders = Slot(layout, slot)
     keys: dict[str, Any] = {
@@ -54,9 +53,6 @@ def environment(home: Home, slot: int, env: dict[str, str]) -> dict[str, str]:
     variables = _variables(layout, folders)
     if tools := {"conda": layout.tools, "poetry": layout.poetry / "bin"}.get(layout.manager):
         variables["PATH"] = f"{tools}{os.pathsep}{env.get('PATH', os.defpath)}"
-    if "venvs_dir" not in read_text(home.bundle / "clearml.conf"):
-        # This undoes the number that the agent adds among peers. A cached environment works only where it was built.
-        variables["CLEARML_AGENT__AGENT__VENVS_DIR"] = json.dumps(str(folders.builds), ensure_ascii=False)
     if layout.manager == "conda":
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(layout.mends))))
     if layout.constraint_text and "CLEARML_AGENT_FORCE_SYSTEM_SITE_PACKAGES" not in home.parameters["env"]:
@@ -97,8 +93,8 @@ def _variables(layout: Layout, folders: Slot) -> dict[str, str]:
 
 
 def _names_own_cuda(layout: Layout) -> bool:
-    in_conf = re.search(r"(?m)^[^#\n]*\bcuda_version\b", read_text(layout.home.bundle / "clearml.conf"))
-    return bool(in_conf) or "CUDA_VERSION" in layout.home.parameters["env"]
+    in_conf = conf_rules.mentions(read_text(layout.home.bundle / "clearml.conf"), "cuda_version")
+    return in_conf or "CUDA_VERSION" in layout.home.parameters["env"]
 
 
 def _venv_cache(layout: Layout, folders: Slot) -> str:

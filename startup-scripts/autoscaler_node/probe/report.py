@@ -69,7 +69,7 @@ def probe(request: Request) -> dict[str, Any]:
     began = time.monotonic()
     names = {request.api_server: "api"}
     # The files server can also be a bucket.
-    if request.files_server and request.files_server.startswith("http"):
+    if request.files_server and request.files_server.lower().startswith(("http://", "https://")):
         names.setdefault(request.files_server, "files")
     names.update({url: "url" for url in request.urls if url not in names})
     # Before any clock starts: loading the trusted authorities takes a while.

@@ -11,7 +11,7 @@ from http.client import HTTPResponse
 from typing import Any
 
 from autoscaler_node.probe.job import Job
-from autoscaler_node.route import Route
+from autoscaler_node.route import USER_AGENT, Route
 
 BULK = 100_000
 # A call is its phase, the bytes that the server is to echo, and the bytes of padding that it is not.
@@ -123,7 +123,7 @@ class Exchange(Job):
     def _request(
         self, sock: socket.socket, method: str, path: str, headers: dict[str, str], body: str = ""
     ) -> HTTPResponse:
-        headers = {"Host": self.target.url.netloc, "User-Agent": "autoscaler-probe", **headers}
+        headers = {"Host": self.target.url.netloc, **USER_AGENT, **headers}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         sock.sendall(f"{method} {path} HTTP/1.1\r\n{lines}\r\n{body}".encode())
         answer = HTTPResponse(sock, method=method)
