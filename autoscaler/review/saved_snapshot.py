@@ -6,12 +6,13 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, SecretStr
 
-from autoscaler.clearml.messages import Down, ProbeClaim
+from autoscaler.clearml.messages import Down, PoolNote, ProbeClaim
 from autoscaler.config import Config, ConfigError
 from autoscaler.config.mistakes import Key
 from autoscaler.config.variables import holds_secret
 from autoscaler.planning.limits import open_windows
 from autoscaler.planning.machines import machine_keys, placements
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.settings_tag import FORM, PARTS, UNKNOWN, tags_without_secrets
 from autoscaler.planning.snapshot import Offer, Ordered, Snapshot, Spent
 from autoscaler.planning.vm import Vm
@@ -56,6 +57,8 @@ class SavedSnapshot(BaseModel):
     probes: dict[str, ProbeClaim] = {}
     paused: list[str] = []
     spent: Spent = Spent()
+    pools: dict[str, PoolNote] = {}
+    children: dict[str, NonNegativeInt] = {}
 
 
 def save(config: Config, snapshot: Snapshot, now: float) -> dict[str, Any]:
@@ -96,6 +99,8 @@ def save(config: Config, snapshot: Snapshot, now: float) -> dict[str, Any]:
         probes=dict(snapshot.probes),
         paused=sorted(snapshot.paused),
         spent=snapshot.spent,
+        pools=KnownPools(config, snapshot.pools_before).notes,
+        children=dict(snapshot.children),
     )
     unneeded = {"vms": {"__all__": {"console": True, "report": {"packages"}}}}
     return saved.model_dump(mode="json", exclude_defaults=True, exclude=unneeded)  # type: ignore[arg-type]
@@ -108,6 +113,7 @@ def restore(saved: SavedSnapshot, config: Config) -> Snapshot:
     tags = _tags(config, machines, saved.version)
     # Other settings deserve a fresh start.
     unchanged = {key: machine for key, machine in machines.items() if machine.settings == tags.get(key)}
+    pools = KnownPools(config, saved.pools)
     return Snapshot(
         placements=places,
         demand=saved.demand,
@@ -123,9 +129,11 @@ def restore(saved: SavedSnapshot, config: Config) -> Snapshot:
         out_of_reach=set(saved.out_of_reach) - config.clouds.keys(),
         down=saved.down,
         probes=saved.probes,
-        paused=saved.paused,
+        paused={pools.renamed.get(name, name) for name in saved.paused},
         windows=open_windows(config, saved.server_now)[0] if saved.server_now else {},
-        spent=saved.spent,
+        spent=Spent(pools.under_present_names(saved.spent.today), pools.under_present_names(saved.spent.this_month)),
+        children=saved.children,
+        pools_before=saved.pools,
         server_now=saved.server_now,
     )
 

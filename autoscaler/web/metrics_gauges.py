@@ -14,7 +14,6 @@ from autoscaler.controller.controller import Controller
 from autoscaler.controller.post import Post
 from autoscaler.planning.limits import Purse, hourly_rates, limited
 from autoscaler.planning.machines import machine_keys, price_of
-from autoscaler.planning.probe_vms import split_pool
 from autoscaler.planning.snapshot import Snapshot
 from autoscaler.planning.states import VmState
 from autoscaler.planning.vm import Vm
@@ -136,7 +135,8 @@ def _vms(controller: Controller) -> Iterator[Reading]:
     pools: dict[str, list[Vm]] = {name: [] for name in fleet.config.pools}
     for vm in fleet.living():
         if not vm.probe:
-            pools.setdefault(vm.pool if vm.pool in fleet.config.pools else OTHER, []).append(vm)
+            name = fleet.pools.name_of(vm)
+            pools.setdefault(name if name in fleet.config.pools else OTHER, []).append(vm)
     for name, vms in pools.items():
         states = Counter(vm.state for vm in vms)
         for state in STATES:
@@ -163,7 +163,7 @@ def _money(controller: Controller, snapshot: Snapshot) -> Iterator[Reading]:
     rates, spent = hourly_rates(config, snapshot), fleet.meter.spent((), fleet.clock())
     vms = defaultdict(list)
     for vm in snapshot.vms:
-        vms[split_pool(vm.pool)[1]].append(vm)
+        vms[fleet.pools.charged_to(vm)].append(vm)
     for name, pool in config.pools.items():
         machines = machine_keys(pool)
         prices = [machine.price_per_hour for machine in pool.machines] + [price_of(vm, machines) for vm in vms[name]]

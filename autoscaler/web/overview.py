@@ -10,6 +10,7 @@ from autoscaler.config.models import Pool
 from autoscaler.insight.why import why_queue_waits
 from autoscaler.planning.drift import NAMED, Drift, find_drift
 from autoscaler.planning.limits import limited
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.probe_vms import split_pool
 from autoscaler.planning.stale import settings_changed
 from autoscaler.planning.states import VmState
@@ -36,7 +37,8 @@ def describe(glance: Glance, lookups: Lookups, probes: Probes) -> dict[str, Any]
 def _pool(name: str, configured: Pool, glance: Glance) -> dict[str, Any]:
     situation, snapshot = glance.situation, glance.situation.snapshot
     pool, window = limited(name, configured, snapshot), snapshot.windows.get(name)
-    vms = [vm for vm in glance.vms if vm.pool == name]
+    known = KnownPools(situation.config, snapshot.pools_before)
+    vms = [vm for vm in glance.vms if known.name_of(vm) == name]
     return {
         "name": name,
         "min": pool.min,

@@ -6,7 +6,7 @@ from typing import Any
 from autoscaler.insight.cost import total
 from autoscaler.planning.limits import Purse, hourly_rates
 from autoscaler.planning.machines import machine_keys, price_of
-from autoscaler.planning.probe_vms import split_pool
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.vm import Vm
 from autoscaler.store.records import Account, Activity, Usage
 from autoscaler.web.glance import Glance
@@ -16,9 +16,10 @@ def describe_spend(glance: Glance, stored: Mapping[Account, Usage] | None) -> di
     """The meter has the sums to the second, and the store has what they are made of."""
     config, snapshot = glance.situation.config, glance.situation.snapshot
     machines = {name: machine_keys(pool) for name, pool in config.pools.items()}
+    known = KnownPools(config, snapshot.pools_before)
 
     def unpriced(vms: Collection[Vm]) -> set[str]:
-        pools = ((split_pool(vm.pool)[1], vm) for vm in vms if vm.confirmed)
+        pools = ((known.charged_to(vm), vm) for vm in vms if vm.confirmed)
         return {pool for pool, vm in pools if price_of(vm, machines.get(pool, {})) is None}
 
     month = stored or {}

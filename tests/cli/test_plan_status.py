@@ -9,6 +9,7 @@ from autoscaler.sandbox import Sandbox
 from tests.fakes.ec2 import UBUNTU
 from tests.support.configs import AWS, write_config
 
+REPLACED = "to replace a VM, as its settings have changed"
 # As the releases before `snapshot` print it.
 EARLIER = {
     "fleet": "acme",
@@ -148,7 +149,7 @@ def test_a_saved_status_is_the_same_whatever_the_secrets_are(saving, monkeypatch
 
     monkeypatch.setenv("SECRET", "hunter3")
     texts.append(save(with_secret("hunter3")).read_text())
-    assert plan(with_secret("hunter3"), file)[0] == ["its settings have changed: machine, agent"]
+    assert plan(with_secret("hunter3"), file)[0] == [f"{REPLACED}: machine, agent"]
     before, after = (json.loads(text)["snapshot"]["machines"] for text in texts)
     assert before == after
     assert [one for one in hidden if one in "".join(texts)] == []
@@ -160,7 +161,7 @@ def test_a_new_image_behind_a_variable_shows(saving, monkeypatch):
     monkeypatch.setenv("IMAGE", UBUNTU["amd64"])
     file = save(settings)
     monkeypatch.setenv("IMAGE", "ami-0def")
-    assert plan(settings, file) == (["its settings have changed: machine"], [])
+    assert plan(settings, file) == ([f"{REPLACED}: machine"], [])
     monkeypatch.delenv("IMAGE")
     assert plan(settings, file) == ([], [])
 
@@ -174,4 +175,4 @@ def test_the_first_version_of_the_snapshot_is_compared_with_its_secrets(saving):
     status["snapshot"]["vms"][0]["settings"] = tag
     file.write_text(json.dumps(status))
     assert plan({"agent": {"env": {"A": "hunter2"}}}, file) == ([], [])
-    assert plan({"agent": {"env": {"A": "hunter3"}}}, file) == (["its settings have changed: agent"], [])
+    assert plan({"agent": {"env": {"A": "hunter3"}}}, file) == ([f"{REPLACED}: agent"], [])
