@@ -75,7 +75,7 @@ def find_connection(
     search.sources[1:] = [source for source in search.sources[1:] if source.is_about(api_server or "")]
     web_server = search.address("web_server", search.first("web_server"))
     files_server = search.address("files_server", search.first("files_server"))
-    verify_certificate, ca_pem = search.trust(api_server or "")
+    verify_certificate, ca_pem = search.trust()
     if not api_server:
         return None
     url = urlsplit(api_server)
@@ -127,7 +127,7 @@ class _Search:
             try:
                 return (storage_url if name == "files_server" else server_url)(source.values[name])
             except ValueError as error:
-                self._fault(source, name, str(error), only_vms_need_it=name != "api_server")
+                self._fault(source, name, str(error), can_do_without=name != "api_server")
         return None
 
     def api_settings(self) -> dict[str, Any]:
@@ -148,27 +148,27 @@ class _Search:
                 return {}
         return {name: source.values[name] for name in ("access_key", "secret_key")}
 
-    def trust(self, api_server: str) -> tuple[bool, str | None]:
+    def trust(self) -> tuple[bool, str | None]:
         """Whether to verify the server's certificate, and any further authorities to trust."""
         source = self.first("verify_certificate", "ca_file")
         setting = (source and source.values.get("verify_certificate")) or "true"
-        verifies, has_tls = _BOOLEANS.get(setting.lower(), True), api_server.startswith("https:")
+        verifies = _BOOLEANS.get(setting.lower(), True)
         # Outside the config, ClearML lets `verify_certificate` be the path of a CA file.
         name = "ca_file" if setting.lower() in _BOOLEANS else "verify_certificate"
         if source and source.values.get(name):
             try:
                 return verifies, read_certificates(find(source.values[name], source.folder, self._environ))
             except Unreadable as error:
-                self._fault(source, name, f"the CA file {error}", only_vms_need_it=not has_tls)
+                self._fault(source, name, f"the CA file {error}", can_do_without=True)
         return verifies, None
 
-    def _fault(self, source: _Source, name: str, message: str, *, only_vms_need_it: bool = False) -> None:
+    def _fault(self, source: _Source, name: str, message: str, *, can_do_without: bool = False) -> None:
         if source is self._config:
             faults = self._report.mistakes
         elif self._offline:
             faults = self._report.warnings
         else:
-            faults = self._report.refusals if only_vms_need_it else self._report.mistakes
+            faults = self._report.refusals if can_do_without else self._report.mistakes
         faults.append(source.mistake(name, message))
 
     def _add_clearml_conf(self) -> bool:

@@ -224,7 +224,7 @@ def test_the_services_keys_are_compared_as_understood_and_keep_their_secrets(com
         "timezone": ("UTC", "Asia/Tokyo"),
         "budget.per_hour": (None, "${NOT_SET}"),
         "budget.per_day": (100, 90),
-        "budget.drain": (True, False),
+        "budget.drain": (True, None),
         "pools.gpu.budget.per_day": (None, "${NOT_SET}"),
     }
     assert not result["replaced"] and not result["notes"]

@@ -40,6 +40,7 @@ def test_what_it_cannot_upload_to_is_refused(mistake, store):
         'api.web_server: "10.0.0.5:8080"',
         'api.files_server: "C:/artifacts"',
         'api.verify_certificate: "/no/such/ca.pem"',
+        'api.verify_certificate: "/"',
         "sdk { a = b!c }",
         "sdk { aws {",
         "sdk.a = ${sdk.a} [1] b",
