@@ -125,7 +125,6 @@ def test_an_aborted_task_is_not_requeued_when_its_vm_is_lost(make_model):
 
 def test_an_abort_that_a_silent_vm_never_hears_is_made_final(make_model, monkeypatch):
     monkeypatch.setattr("autoscaler.sandbox.services.task_status._AGENT_PRESUMED_ALIVE_SECONDS", 120)
-    monkeypatch.setattr("autoscaler.controller.long_tasks.INSIST_EVERY_S", 130)
     model = make_model(max_task_time="1m")
     asked, [task] = aborts_of(model, obeyed=False), model.busy_vms(1)
     model.run_until(lambda: asked)
