@@ -1,6 +1,6 @@
-"""Mends two things in a task's Python, then runs the `sitecustomize` that this one hides.
+"""Mends two things in the Python of an agent or a task, then runs the `sitecustomize` that this one hides.
 
-Outgoing connections get TCP keepalive, and ClearML's `Task.init` no longer wipes out an abort.
+Outgoing connections get TCP keepalive, and neither the agent nor ClearML's `Task.init` wipes out an abort.
 A copy of this file is put on PYTHONPATH. It runs in whatever Python a task uses, from 3.6 on.
 """
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 TIMING_VARIABLE = "AUTOSCALER_KEEPALIVE"
+TASK_VARIABLE = "AUTOSCALER_TASK"
 
 
 def _patch_sockets(idle: int, interval: int, count: int) -> None:
@@ -58,11 +59,14 @@ def _patch_sockets(idle: int, interval: int, count: int) -> None:
     socket.socket.setsockopt = setsockopt  # type: ignore[method-assign]
 
 
-class _SdkFinder:
-    """Waits for the import of ClearML's SDK, which most processes never make."""
+class _AfterImport:
+    """Waits for the import of a module, which most processes never make, and mends a method of one of its classes."""
+
+    def __init__(self, module: str, owner: str, method: str, mend: "Any") -> None:
+        self._module, self._owner, self._method, self._mend = module, owner, method, mend
 
     def find_spec(self, name: str, *_: "Any") -> "Any":
-        if name != "clearml.task":
+        if name != self._module:
             return None
         import importlib.util
 
@@ -74,8 +78,8 @@ class _SdkFinder:
 
         def load_and_mend(module: "Any") -> None:
             load(module)
-            if hasattr(getattr(module, "Task", None), "started"):
-                _skip_start_in_init(module.Task)
+            if hasattr(getattr(module, self._owner, None), self._method):
+                self._mend(getattr(module, self._owner))
 
         spec.loader.exec_module = load_and_mend
         return spec
@@ -93,6 +97,20 @@ def _skip_start_in_init(task_class: "Any") -> None:
     task_class.started = unless_in_init
 
 
+def _ping_in_place_of_start(session_class: "Any") -> None:
+    """The same for the agent, which forces the task to start several times, even one that has been reset."""
+    send = session_class.send_request
+
+    def send_request(session: "Any", *arguments: "Any", **call: "Any") -> "Any":
+        body, task = call.get("json"), os.environ.get(TASK_VARIABLE)
+        starts = call.get("service") == "tasks" and call.get("action") in ("started", "dequeue")
+        if starts and "execute" in sys.argv and isinstance(body, dict) and body.get("task") == task:
+            call.update(action="ping", json={"task": task})
+        return send(session, *arguments, **call)
+
+    session_class.send_request = send_request
+
+
 def _hand_over() -> None:
     """If there is no other, `site` gets the very error that it would have got without this file, and ignores it."""
     here = os.path.realpath(__file__ + "/..")
@@ -107,5 +125,8 @@ if __name__ == "sitecustomize":
     except Exception:
         pass
     if os.environ.get("CLEARML_TASK_ID"):
-        sys.meta_path.insert(0, _SdkFinder())
+        sys.meta_path.insert(0, _AfterImport("clearml.task", "Task", "started", _skip_start_in_init))
+    if os.environ.get(TASK_VARIABLE):
+        _SESSION = "clearml_agent.backend_api.session.session"
+        sys.meta_path.insert(0, _AfterImport(_SESSION, "Session", "send_request", _ping_in_place_of_start))
     _hand_over()
