@@ -52,6 +52,7 @@ class Agent(Execution):
             (LOGGED_IN_S, self._launch),
             (CHILD_LOGGED_IN_S - LOGGED_IN_S, self._start_child),
             (task.setup_s, self._start_script),
+            # The SDK's `Task.init`. Our VMs hold this call back too, but not in every Python.
             (IMPORTS_S, partial(self._call, "tasks.started")),
         ]
         self._next_step()

@@ -54,8 +54,7 @@ class Storm:
         world.boot = self._boot
         world.server.listeners.append(self._cue_by_call)
         world.on_start = partial(self._started, world.on_start)
-        if scale is scenario.LONG:
-            Skipper(world, lambda: self.referee.waits.waiting)
+        Skipper(world, self._must_play_in_full)
         world.setup_s = lambda: self.rng.choice((3, 3, 12, 30))
         for cloud in world.clouds.values():
             cloud.habits = scenario.make_habits(self.rng)
@@ -190,6 +189,9 @@ class Storm:
                 timeline.after(at, partial(self._strike, faults))
         if self.scale is scenario.LONG and rng.random() < 0.5:
             timeline.after(ROUTINE_RESTART_S, self._restart_daily)
+
+    def _must_play_in_full(self) -> bool:
+        return bool(self.referee.waits.waiting) or (self.scale is scenario.SHORT and self.timeline.now < self._calm_at)
 
     def _restart_daily(self) -> None:
         if self.referee.waits.excused_until < math.inf or self.referee.ours():

@@ -14,8 +14,6 @@ from autoscaler.simulation.world import World
 IN_FULL_S = 40
 LEAD_S = 8
 """So much is played in full before each event."""
-LONGEST_STRIDE_S = 500
-"""Less than the ten minutes after which the server and the controller take a worker for dead."""
 ROUTINE = ("workers.", "tasks.ping", "tasks.get", "queues.get_by_id", "auth.")
 
 
@@ -24,6 +22,8 @@ class Skipper:
         """Nothing is skipped while `is_timed` holds."""
         self._world, self._timeline, self._is_timed = world, world.timeline, is_timed
         self._written_at = self._timeline.now
+        # A stride must not look like a silence to the referee, or to the server, which allows ten minutes.
+        self._longest_s = 0.9 * min(pool.silence_timeout.total_seconds() for pool in world.config.pools.values())
         world.server.listeners.append(self._called)
         self._look_after(TICK_S)
 
@@ -41,7 +41,7 @@ class Skipper:
         news_at = max(self._written_at, timeline.last_event_at, *(cloud.changed_at for cloud in world.clouds.values()))
         quiet_s = timeline.now - news_at
         if quiet_s >= IN_FULL_S and not timeline.is_held_up and not self._is_timed() and self._ways_are_steady():
-            furthest = min(timeline.now + min(quiet_s / 2, LONGEST_STRIDE_S), timeline.next_event_at - LEAD_S)
+            furthest = min(timeline.now + min(quiet_s / 2, self._longest_s), timeline.next_event_at - LEAD_S)
             if (moment := furthest // TICK_S * TICK_S) > timeline.now + TICK_S:
                 timeline.skip_to(moment)
                 for process in filter(None, (host.process for host in world.hosts)):
