@@ -1,11 +1,13 @@
 """Whether the controller can use the ClearML server."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 
 from autoscaler.checkup.results import Result
-from autoscaler.clearml.session import ClearMLError, LoginRefused, Refused, Session
+from autoscaler.clearml.board import Board
+from autoscaler.clearml.queues import queue_mistakes
+from autoscaler.clearml.session import ClearMLError, LoginRefused, Refused, Server, Session
 from autoscaler.config import Config
 from autoscaler.controller.launcher import REPLAY_FOR_S
 from autoscaler.provider import Finding, Verdict
@@ -29,6 +31,26 @@ def server_results(config: Config) -> Iterator[Result]:
             yield Result(None, "clearml-version", Verdict.UNCHECKED, "it needs a login")
         else:
             yield _version(session)
+            yield from _queues(session, config)
+
+
+def queue_problems(config: Config, server: Server, known_ids: Mapping[str, str] | None = None) -> list[tuple[str, str]]:
+    """The key and the mistake of each. Without `known_ids`, they are read from the heartbeat."""
+    pools = {queue.name: name for name, pool in config.pools.items() for queue in pool.queues}
+    if known_ids is None:
+        heartbeat = Board(server, config.fleet).read_record().heartbeat
+        known_ids = heartbeat.queues if heartbeat else {}
+    return [(f"pools.{pools[name]}.queues", why) for name, why in queue_mistakes(server, pools, known_ids).items()]
+
+
+def _queues(session: Session, config: Config) -> Iterator[Result]:
+    try:
+        problems = queue_problems(config, session)
+    except ClearMLError as error:
+        yield Result(None, "clearml-queues", Verdict.UNCHECKED, str(error))
+        return
+    for key, why in problems:
+        yield Result.of(None, "clearml-queues", Finding.failed("", why, "Mend the entry, or create the queue."), key)
 
 
 def _login(session: Session, config: Config, address: str) -> Result:

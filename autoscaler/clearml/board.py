@@ -1,9 +1,10 @@
 """The fleet's hidden project on the ClearML server: the fleet record, the VMs' mailboxes and the bundles."""
 
 import base64
+import json
 import re
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -12,7 +13,17 @@ from typing import Any, TypeVar, cast
 from pydantic import ValidationError
 
 from autoscaler.clearml.boot_items import Fingerprint, parse_fingerprint, parse_log, parse_steps
-from autoscaler.clearml.messages import Control, Down, DrainRequest, Heartbeat, Message, PoolRequest, ProbeClaim, State
+from autoscaler.clearml.messages import (
+    Control,
+    Down,
+    DrainRequest,
+    Heartbeat,
+    Message,
+    PoolRequest,
+    ProbeClaim,
+    Stamp,
+    State,
+)
 from autoscaler.clearml.report import Report, parse_report
 from autoscaler.clearml.session import PAGE_SIZE, Refused, Server, get_all, suppress_refusal
 from autoscaler_node.api import NAME_TAKEN, UNKNOWN_TASK, WRONG_STATUS
@@ -24,6 +35,8 @@ DRAIN_PREFIX = "drain-"
 PROBE_PREFIX = "probe-"
 PAUSE_PREFIX = "pause-"
 END_IDLE_PREFIX = "idle-"
+RESUMED_PREFIX = "resumed-"
+DOWN = "down"
 # A write is stamped before it is stored, so it can appear behind one that has already been read.
 OVERLAP = timedelta(seconds=5)
 
@@ -50,6 +63,32 @@ class FleetRecord:
     paused_queues: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By the name under which each pool was paused."""
     end_idle: dict[str, PoolRequest] = field(default_factory=dict)
+    revision: float = 0
+    """See `RecordKeeper`."""
+    items: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The text of each, by its name."""
+    orders: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """Those of them that users have written to steer the fleet."""
+
+    @classmethod
+    def of(cls, items: dict[str, str]) -> "FleetRecord":
+        pauses = {one.pool: one.queues for one in _items(items, PAUSE_PREFIX, PoolRequest).values()}
+        claims, prefixes = _items(items, PROBE_PREFIX, ProbeClaim), (DRAIN_PREFIX, PAUSE_PREFIX, END_IDLE_PREFIX)
+        return cls(
+            heartbeat=_item(items.get("heartbeat"), Heartbeat),
+            down=_item(items.get(DOWN), Down),
+            drains=_items(items, DRAIN_PREFIX, DrainRequest),
+            probes={name.removeprefix(PROBE_PREFIX): claim for name, claim in claims.items()},
+            paused=frozenset(pauses),
+            paused_queues=pauses,
+            end_idle=_items(items, END_IDLE_PREFIX, PoolRequest),
+            revision=written_at(items.get("revision")),
+            items=items,
+            orders={name: text for name, text in items.items() if name == DOWN or name.startswith(prefixes)},
+        )
+
+    def with_orders(self, orders: dict[str, str]) -> "FleetRecord":
+        return self.of({name: text for name, text in self.items.items() if name not in self.orders} | orders)
 
 
 class Board:
@@ -62,16 +101,23 @@ class Board:
         self._record_id: str | None = None
         self._record = FleetRecord()
         self._record_changed: str | None = None
+        self._record_in_doubt = False
+        """It may have changed without a later stamp: by our own write, or by a restore while reads failed."""
         self._read_up_to: datetime | None = None
+        self._newest: str | None = None
+        """The task that changed last. Every read gives it again, unless it was deleted or has gone back in time."""
 
     def read(self, *, everything: bool = False) -> tuple[list[Mail], FleetRecord]:
         """The mailboxes that changed since the last read, oldest change first, and the record as it is now."""
         if everything or not self._project:
             self._locate()
+        if self._record_in_doubt and self._project:
+            self.read_record()
         project, since = self._project, self._read_up_to
         if not project:
             return [], FleetRecord()
         since = since and min(since, self._latest_stamp())
+        self._record_in_doubt = True
         rows = get_all(
             self._server,
             "tasks",
@@ -83,6 +129,8 @@ class Board:
         )
         changes = sorted(((datetime.fromisoformat(row["last_change"]), row) for row in rows), key=lambda pair: pair[0])
         mail = []
+        if self._newest and all(row["id"] != self._newest for row in rows):
+            self.read_record()
         for changed, row in changes:
             if row["name"] == RECORD_NAME and row["id"] != self._record_id:
                 # Two writers each made one.
@@ -90,31 +138,26 @@ class Board:
                 self.read_record()
             elif row["name"] == RECORD_NAME and row["last_change"] != self._record_changed:
                 self.read_record()
-            elif state := _item(row, "state", State):
-                mail.append(Mail(row["id"], state, _item(row, "control", Control) or Control(), changed.timestamp()))
+            elif state := _item(_text(row, "state"), State):
+                control = _item(_text(row, "control"), Control) or Control()
+                mail.append(Mail(row["id"], state, control, changed.timestamp()))
+        self._newest, self._record_in_doubt = changes[-1][1]["id"] if changes else None, False
         if changes and project == self._project:
             self._read_up_to = min(changes[-1][0], self._latest_stamp())
         return mail, self._record
 
     def read_record(self) -> FleetRecord:
-        if not self._record_id:
+        row = self._record_row()
+        if not row:
             self._locate()
-        fields = ["id", "last_change", "configuration"]
-        rows = get_all(self._server, "tasks", id=[self._record_id], only_fields=fields) if self._record_id else []
-        row = rows[0] if rows else {}
-        self._record_changed = row.get("last_change")
-        self._record = FleetRecord(
-            heartbeat=_item(row, "heartbeat", Heartbeat),
-            down=_item(row, "down", Down),
-            drains=_items(row, DRAIN_PREFIX, DrainRequest),
-            probes={
-                name.removeprefix(PROBE_PREFIX): one for name, one in _items(row, PROBE_PREFIX, ProbeClaim).items()
-            },
-            paused=frozenset(request.pool for request in _items(row, PAUSE_PREFIX, PoolRequest).values()),
-            paused_queues={one.pool: one.queues for one in _items(row, PAUSE_PREFIX, PoolRequest).values()},
-            end_idle=_items(row, END_IDLE_PREFIX, PoolRequest),
-        )
+            row = self._record_row()
+        self._record_changed, self._record_in_doubt = row.get("last_change"), False
+        self._record = FleetRecord.of({name: _text(row, name) for name in row.get("configuration", {})})
         return self._record
+
+    def read_all_next(self) -> None:
+        """The next read gives every mailbox."""
+        self._read_up_to = None
 
     def read_reports(self, mailboxes: Collection[str]) -> dict[str, tuple[Report | None, Fingerprint]]:
         """By mailbox, the probe's report if it is sound, and the fingerprint."""
@@ -128,34 +171,45 @@ class Board:
 
     def write_control(self, mailbox: str, control: Control) -> bool:
         """False if the mailbox is no more. Its VM will make another."""
-        return self._write(mailbox, "control", control)
+        return self._write(mailbox, "control", control.model_dump_json())
 
     def write_heartbeat(self, heartbeat: Heartbeat) -> None:
-        self._write_record("heartbeat", heartbeat)
+        self._write_record("heartbeat", heartbeat.model_dump_json())
+
+    def write_revision(self, at: float) -> None:
+        self._write_record("revision", Stamp(at=at).model_dump_json())
 
     def ask_down(self, *, force: bool) -> Down:
         request = Down(id=uuid.uuid4().hex, force=force)
-        self._write_record("down", request)
+        self.renew_down(request)
         return request
+
+    def renew_down(self, request: Down) -> None:
+        self._write_stamped(DOWN, request)
 
     def ask_drain(self, request: DrainRequest) -> None:
         # An item each, as the server writes one item without touching the others.
-        self._write_record(DRAIN_PREFIX + uuid.uuid4().hex, request)
+        self._write_stamped(DRAIN_PREFIX + uuid.uuid4().hex, request)
 
     def ask_end_idle(self, pool: str) -> None:
-        self._write_record(END_IDLE_PREFIX + uuid.uuid4().hex, PoolRequest(pool=pool))
+        self._write_stamped(END_IDLE_PREFIX + uuid.uuid4().hex, PoolRequest(pool=pool))
 
     def pause(self, pool: str, queues: tuple[str, ...] = ()) -> None:
-        self._write_record(PAUSE_PREFIX + pool, PoolRequest(pool=pool, queues=queues))
+        self._write_stamped(PAUSE_PREFIX + pool, PoolRequest(pool=pool, queues=queues))
 
     def resume(self, pool: str) -> bool:
         """False if it was not paused."""
-        if paused := pool in self.read_record().paused:
-            self.withdraw(PAUSE_PREFIX + pool)
-        return paused
+        return self._resume(PAUSE_PREFIX + pool)
+
+    def resume_fleet(self) -> bool:
+        """False if it was not down."""
+        return self._resume(DOWN)
+
+    def put_back(self, name: str, order: str) -> None:
+        self._write_record(name, order)
 
     def write_claim(self, probe: str, claim: ProbeClaim) -> None:
-        self._write_record(PROBE_PREFIX + probe, claim)
+        self._write_record(PROBE_PREFIX + probe, claim.model_dump_json())
 
     def clear_after_probe(self, probe: str, launches: Collection[str] = ()) -> None:
         """The mailboxes of these launches, the probe's bundles, and last its claim, by which they are found."""
@@ -169,6 +223,7 @@ class Board:
 
     def withdraw(self, name: str) -> None:
         """Remove a request from the record."""
+        self._record_in_doubt = True
         self._server.call("tasks.delete_configuration", task=self._record_id, configuration=[name])
 
     def store_bundle(self, archive: bytes, sha256: str, probe: str | None = None) -> str:
@@ -189,6 +244,20 @@ class Board:
     def delete(self, task: str) -> None:
         with suppress_refusal(UNKNOWN_TASK):
             self._server.call("tasks.delete", task=task, move_to_trash=False, force=True)
+
+    def _resume(self, order: str) -> bool:
+        stood = order in self.read_record().orders
+        # The record may have lost the order, which a controller would then put back.
+        self._write_stamped(RESUMED_PREFIX + order, Message())
+        if stood:
+            self.withdraw(order)
+        return stood
+
+    def _record_row(self) -> dict[str, Any]:
+        """Empty if it is gone. Deleting a project can leave its tasks behind, where nobody else would find them."""
+        query = {"id": [self._record_id], "only_fields": ["id", "project", "last_change", "configuration"]}
+        rows = get_all(self._server, "tasks", **query) if self._record_id else []
+        return rows[0] if rows and rows[0].get("project") == self._project else {}
 
     def _latest_stamp(self) -> datetime:
         """Any later one is from before the server's clock was set back. That clock is known to the second."""
@@ -227,26 +296,30 @@ class Board:
         task = {"name": name, "project": self._project, "type": "service", "system_tags": ["hidden"]}
         return str(self._server.call("tasks.create", **task, **fields)["id"])
 
-    def _write_record(self, name: str, message: Message) -> None:
-        if self._record_id and self._write(self._record_id, name, message):
+    def _write_stamped(self, name: str, message: Message) -> None:
+        self._write_record(name, json.dumps(message.model_dump(mode="json") | {"at": self._server.now()}))
+
+    def _write_record(self, name: str, text: str) -> None:
+        self._record_in_doubt = True
+        if self._record_id and self._write(self._record_id, name, text):
             return
         self._locate()
         if not self._record_id:
             self._create_task(RECORD_NAME)
             self._locate()
-        self._edit(self._record_id, name, message)
+        self._edit(self._record_id, name, text)
 
-    def _write(self, task: str, name: str, message: Message) -> bool:
+    def _write(self, task: str, name: str, text: str) -> bool:
         try:
-            self._edit(task, name, message)
+            self._edit(task, name, text)
         except Refused as refusal:
             if refusal.subcode not in (UNKNOWN_TASK, WRONG_STATUS):
                 raise
             return False
         return True
 
-    def _edit(self, task: str | None, name: str, message: Message) -> None:
-        item = {"name": name, "value": message.model_dump_json()}
+    def _edit(self, task: str | None, name: str, text: str) -> None:
+        item = {"name": name, "value": text}
         self._server.call("tasks.edit_configuration", task=task, configuration=[item])
 
 
@@ -254,15 +327,18 @@ def _text(row: dict[str, Any], name: str) -> str:
     return row.get("configuration", {}).get(name, {}).get("value") or ""
 
 
-def _item(row: dict[str, Any], name: str, model: type[MessageT]) -> MessageT | None:
+def _item(text: str | None, model: type[MessageT]) -> MessageT | None:
     """None also for an item that someone has edited into nonsense: it must not stop the rest from being read."""
-    text = _text(row, name)
     return cast("MessageT | None", _parsed(model, text)) if text else None
 
 
-def _items(row: dict[str, Any], prefix: str, model: type[MessageT]) -> dict[str, MessageT]:
-    names = (name for name in row.get("configuration", {}) if name.startswith(prefix))
-    return {name: item for name in names if (item := _item(row, name, model))}
+def _items(texts: Mapping[str, str], prefix: str, model: type[MessageT]) -> dict[str, MessageT]:
+    return {name: item for name, text in texts.items() if name.startswith(prefix) and (item := _item(text, model))}
+
+
+def written_at(text: str | None) -> float:
+    """0 for no item, and for an order of an early release."""
+    return stamp.at if (stamp := _item(text, Stamp)) else 0
 
 
 @lru_cache(maxsize=512)

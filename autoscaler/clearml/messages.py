@@ -40,10 +40,12 @@ class Outcome(Running):
 
 
 class Run(Part):
-    """One run of a task. The server gives a task a new `started` each time that it is started."""
+    """One run of a task, by the server's stamps."""
 
     started: str = ""
     """Empty until the VM has started it."""
+    began: str = ""
+    """The task's `status_changed` just after the VM started it."""
     queue: str = ""
     """Its name in the config."""
     aborted: bool = False
@@ -171,6 +173,18 @@ class PoolNote(Part):
     long_task_after: timedelta | None = None
 
 
+class Waited(Part):
+    """For how long controllers have watched one VM say nothing, boot, or leave a drain unanswered."""
+
+    beat: int | None = None
+    """Of its last report."""
+    in_doubt: bool = False
+    """That report may be from a backup."""
+    silent_s: float = 0
+    booting_s: float = 0
+    closed_s: float = 0
+
+
 class Heartbeat(Message):
     host: str
     version: str
@@ -191,6 +205,16 @@ class Heartbeat(Message):
     """By pool, the VMs that are kept because they fell silent together."""
     scopes: dict[str, str] = {}
     """Where each cloud's VMs are: see `Provider.scope`."""
+    accounts: dict[str, str] = {}
+    """And whose they are: see `Provider.account`."""
+    unseen: dict[str, str] = {}
+    """By cloud, why VMs that it has cannot be seen, and so cannot be removed."""
+    doubts: dict[str, str] = {}
+    """By cloud: see `Provider.doubt`."""
+    queues: dict[str, str] = {}
+    """The id of each queue, by its name in the config."""
+    waited: dict[str, Waited] = {}
+    """By the VM's launch key and id, with a space between."""
     emptied_for: str | None = None
     """The id of the `Down` request, once it has been carried out."""
     seeking_stranded: bool = False
@@ -211,6 +235,12 @@ class Heartbeat(Message):
     """By pool, since when a spent budget lets only the children of running tasks start. On the server's clock."""
     settings_key: str | None = None
     """It encrypts the VMs' settings tags."""
+
+
+class Stamp(Message):
+    """When an item of the record was written, on the server's clock. Each order holds one beside its own fields."""
+
+    at: float = 0
 
 
 class Down(Message):

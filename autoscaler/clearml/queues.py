@@ -1,11 +1,11 @@
 """Reading and creating queues."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from autoscaler.clearml.session import Server, get_all, suppress_refusal
-from autoscaler.config.queue_names import is_queue_id
+from autoscaler.config.queue_names import is_queue_id, likely_slip
 from autoscaler_node.api import NAME_TAKEN
 from autoscaler_node.mailbox import exactly
 from autoscaler_node.tasks import QUEUE_OFF_TAG
@@ -23,6 +23,8 @@ class QueueHead:
     """The first in line, up to the cap of the read."""
     added: list[str]
     switched_off: bool
+    shadows: bool = False
+    """It was renamed, and is served in place of another queue that now has its old name."""
 
     def tasks_older_than(self, seconds: float, server_now: float) -> list[str]:
         """One stamped in the future has seen the server's clock set back, and must not wait for it to catch up."""
@@ -46,7 +48,7 @@ def read_queues(
     for queue in _read(server, cap, id=list(sought)) if sought else ():
         name = sought[queue.id]
         if name not in found or queue.tasks or name == queue.id:
-            found[name] = queue
+            found[name] = replace(queue, shadows=name in found)
     return found
 
 
@@ -77,6 +79,32 @@ def queue_length(server: Server, queue: QueueHead) -> int:
     return int(server.call("queues.get_num_entries", queue=queue.id)["num"])
 
 
-def create_queue(server: Server, name: str) -> None:
+def why_not_create(name: str, *, known: bool) -> str | None:
+    """For a name of the config that the server lacks. `known` is whether it has had such a queue."""
+    if is_queue_id(name):
+        return f"the server has no queue with the id {name}: check the id, or write the queue's name"
+    if not known and (why := likely_slip(name)):
+        return f"the queue `{name}` {why}. If that is its name, create it on the server first."
+    return None
+
+
+def queue_mistakes(server: Server, names: Collection[str], known_ids: Mapping[str, str]) -> dict[str, str]:
+    """By name, why the config cannot be meant. A served queue that has gone must not keep `run` from starting."""
+    suspects = [name for name in names if name not in known_ids and (is_queue_id(name) or likely_slip(name))]
+    found = read_queues(server, names, 1, known_ids) if suspects or any(map(is_queue_id, names)) else {}
+    mistakes = {name: why for name in suspects if name not in found and (why := why_not_create(name, known=False))}
+    for queue_id in filter(is_queue_id, names):
+        for name, queue in found.items():
+            if queue.id == queue_id != name:
+                mistakes[queue_id] = (
+                    f"{queue_id} is the id of the queue {name}, which is listed too: remove one of them"
+                )
+    return mistakes
+
+
+def create_queue(server: Server, name: str) -> bool:
+    """False if somebody else just has."""
     with suppress_refusal(NAME_TAKEN):
         server.call("queues.create", name=name)
+        return True
+    return False

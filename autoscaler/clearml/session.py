@@ -108,6 +108,9 @@ class Session:
             return self._post(endpoint, body, f"Bearer {self._token}")
 
     def now(self) -> float:
+        """Before any other call, it has to ask the server."""
+        if not self._renew_at:
+            self._log_in()
         return self._clock() + self._server_ahead_by
 
     def close(self) -> None:

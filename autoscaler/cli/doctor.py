@@ -15,10 +15,11 @@ from autoscaler.checkup.results import Result
 from autoscaler.checkup.run import check_up
 from autoscaler.cli.failure import BAD_INPUT, CHECK_FAILED, UNREACHABLE, Failure, unknown_name
 from autoscaler.cli.setup import loaded
-from autoscaler.cli.tables import console, harmless
+from autoscaler.cli.tables import console
 from autoscaler.config import Config
 from autoscaler.config.identities import grants
 from autoscaler.provider import Policy, Verdict
+from autoscaler_node.escaping import harmless
 
 _STYLES = {Verdict.OK: "green", Verdict.NOTE: "yellow", Verdict.UNCHECKED: "dim", Verdict.FAILED: "bold red"}
 _MOST_KEYS_SHOWN = 4

@@ -3,12 +3,13 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import structlog
 import typer
 
-from autoscaler.clearml.board import Board, FleetRecord
+from autoscaler.clearml.board import DOWN, Board, FleetRecord, written_at
 from autoscaler.clearml.messages import Down
 from autoscaler.clearml.session import ClearMLError, Session
 from autoscaler.cli.failure import BAD_INPUT, CHECK_FAILED, Failure
@@ -16,12 +17,14 @@ from autoscaler.cli.setup import build_controller, connect, fail_on, loaded, rea
 from autoscaler.config import Config
 from autoscaler.controller.controller import Controller
 from autoscaler.controller.lease import is_alive
+from autoscaler.controller.record_keeper import FORCE_FRESH_S
 from autoscaler.controller.service import Service
 from autoscaler.controller.succession import CloudMoved
 from autoscaler.store.store import Store, StoreError, StoreInUse, StoreOutdated
 
 POLL_S = 1.0
 UNLISTED_PATIENCE_S = 20
+RENEW_S = FORCE_FRESH_S / 3
 
 log = structlog.get_logger()
 
@@ -34,9 +37,9 @@ def take_down(path: Path, *, force: bool, confirmed: bool) -> None:
             _confirm(config, board)
         if not board.read_record().heartbeat:
             log.warning("config", message=f"no controller of a fleet {config.fleet} has run on this ClearML server")
-        board.ask_down(force=force)
+        request = board.ask_down(force=force)
         try:
-            left = _see_through(config, server, board)
+            left = _see_through(config, server, board, request)
         except (KeyboardInterrupt, CloudMoved):
             print("The request stands. A running controller carries it out; else run `down` again.", file=sys.stderr)
             raise
@@ -56,12 +59,14 @@ def _confirm(config: Config, board: Board) -> None:
         raise Failure(CHECK_FAILED, "Nothing was done.")
 
 
-def _see_through(config: Config, server: Session, board: Board) -> list[str]:
+def _see_through(config: Config, server: Session, board: Board, own: Down) -> list[str]:
     """Returns the clouds whose VMs are out of reach."""
     told = None
     while True:
         try:
             record = board.read_record()
+            if own.force and record.down == own and abs(server.now() - written_at(record.orders[DOWN])) > RENEW_S:
+                board.renew_down(own)
         except ClearMLError as error:
             log.warning("clearml-failed", message=str(error))
             time.sleep(5 * POLL_S)
@@ -70,13 +75,16 @@ def _see_through(config: Config, server: Session, board: Board) -> list[str]:
         if heartbeat and is_alive(heartbeat, server.now()):
             clouds = {name: vms for name, vms in heartbeat.clouds.items() if vms}
             if heartbeat.emptied_for == request.id:
+                for doubt in heartbeat.doubts.values():
+                    log.warning("vm-in-doubt", message=doubt)
                 return list(clouds)
+            _refuse_unseen(heartbeat.unseen)
             if clouds != told:
                 log.info(
                     "going-down", message=f"{sum(clouds.values())} VM(s) left, says the controller on {heartbeat.host}"
                 )
                 told = clouds
-        elif (left := _stand_in(config)) is not None:
+        elif (left := _stand_in(config, server)) is not None:
             return left
         time.sleep(POLL_S)
 
@@ -87,7 +95,12 @@ def _standing(record: FleetRecord) -> Down:
     return record.down
 
 
-def _stand_in(config: Config) -> list[str] | None:
+def _refuse_unseen(unseen: Mapping[str, str]) -> None:
+    if unseen:
+        raise CloudMoved("\n".join(unseen.values()))
+
+
+def _stand_in(config: Config, server: Session) -> list[str] | None:
     """Be the controller, writing no heartbeat and launching nothing. None if a real one turns up."""
     try:
         store = _open_store(config)
@@ -99,7 +112,7 @@ def _stand_in(config: Config) -> list[str] | None:
         log.warning("store-failed", message=f"{error}; going on without it")
         store = Store.copy_of(None, config.fleet)
     log.info("standing-in", message="no controller is running, so this command removes the VMs")
-    controller = build_controller(config, store)
+    controller = build_controller(config, store, server)
     service = Service(controller, clouds_only=True)
     service.start()
     try:
@@ -129,6 +142,7 @@ def _work_until_empty(controller: Controller, service: Service) -> list[str] | N
             _standing(fleet.record)
             if is_alive(fleet.record.heartbeat, controller.server.now()):
                 return None
+            controller.record_keeper.keep(fleet.record.heartbeat)
             controller.act()
             empty = controller.emptied_for()
             if empty:
@@ -141,7 +155,9 @@ def _work_until_empty(controller: Controller, service: Service) -> list[str] | N
                     controller.housekeeping.bookkeeper.save()
                     # Otherwise the next controller would look for the VMs that the last one had, and miss their cost.
                     news = {"clouds": dict(left), "expected": dict(left), "tally": fleet.meter.tally}
-                    controller.board.write_heartbeat(last.model_copy(update=news))
+                    last = last.model_copy(update=news | {"unseen": {}, "waited": {}})
+                    controller.board.write_heartbeat(last)
+                    controller.record_keeper.keep(last)
                 return sorted(left)
         except ClearMLError as error:
             fleet.trouble("ClearML", "clearml-failed", str(error))
@@ -149,6 +165,7 @@ def _work_until_empty(controller: Controller, service: Service) -> list[str] | N
             fleet.commit()
         errors = {name: status.error for name, status in fleet.clouds.items() if status.error}
         with fleet.lock:
+            _refuse_unseen(fleet.unseen())
             others_done = all(vm.cloud in errors or vm.cloud not in fleet.clouds for vm in fleet.living())
         if others_done and fleet.clock() - began > UNLISTED_PATIENCE_S:
             fail_on({name: error for name, error in errors.items() if fleet.clouds[name].listed_at is None})

@@ -14,7 +14,7 @@ from typing import Any
 from autoscaler.cli.failure import BAD_INPUT, CHECK_FAILED, Failure, unknown_name
 from autoscaler.cli.plan_markdown import as_markdown
 from autoscaler.cli.plan_report import as_text, cost_verdict
-from autoscaler.cli.setup import check_user_data, fail_on, loaded, look
+from autoscaler.cli.setup import check_queues, check_user_data, fail_on, loaded, look
 from autoscaler.config import Config, ConfigError, MachineEntry
 from autoscaler.config.files import Unreadable, read_text
 from autoscaler.planning.machines import machine_keys, placements
@@ -123,6 +123,7 @@ def _live_fleet(config: Config) -> tuple[Snapshot, float]:
     from autoscaler.insight.status import queue_depths, seen_from_outside
 
     controller, errors = look(config)
+    check_queues(config, controller.server, controller.fleet.queue_ids)
     fail_on(errors)
     if objections := [objection for worker in controller.workers for objection in worker.objections()]:
         raise Failure(BAD_INPUT, "\n".join(objections))

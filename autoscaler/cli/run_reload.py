@@ -9,7 +9,7 @@ from autoscaler.clearml.board import Board
 from autoscaler.clearml.session import ClearMLError, Server
 from autoscaler.cli.failure import BAD_INPUT, Failure
 from autoscaler.cli.run_tenure import Tenure
-from autoscaler.cli.setup import check_user_data, connect, explained
+from autoscaler.cli.setup import check_queues, check_user_data, connect, explained
 from autoscaler.config import Config, load_config
 from autoscaler.controller.succession import check_not_moved
 
@@ -53,10 +53,11 @@ def _check_fixed_keys(old: Config, new: Config) -> None:
 def _switch(tenure: Tenure, config: Config) -> None:
     post, controller, service = tenure.post, tenure.controller, tenure.service
     session = tenure.line.session if config.clearml == post.config.clearml else _new_session(tenure, config)
+    check_queues(config, session, controller.fleet.queue_ids if controller and service else None)
     if not service:
         # It has no count of the VMs of its own yet.
         providers = {name: config.provider(name) for name in config.clouds}
-        check_not_moved(Board(session, config.fleet).read_record().heartbeat, providers)
+        check_not_moved(Board(session, config.fleet).read_record().heartbeat, providers, config.clouds)
     layout = controller.lay_out(config) if controller else None
     with _between_ticks(tenure):
         if controller and layout:

@@ -12,7 +12,7 @@ from autoscaler import __version__
 from autoscaler.clearml.board import Board
 from autoscaler.clearml.session import ClearMLError, Server
 from autoscaler.cli.failure import Failure
-from autoscaler.cli.setup import build_controller, connect, explained
+from autoscaler.cli.setup import build_controller, check_queues, connect, explained
 from autoscaler.controller.controller import Controller
 from autoscaler.controller.lease import FleetTaken
 from autoscaler.controller.post import Post
@@ -137,6 +137,8 @@ class Tenure:
             if self._stopping or not controller.take_over():
                 return None
             controller.read()
+            if not self.started:
+                check_queues(self.post.config, self.line, controller.fleet.queue_ids)
             self._announce()
             self.post.seat(controller)
             if controller.fleet.store.seal:

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import structlog
 
-from autoscaler.cli.failure import BAD_INPUT, UNREACHABLE, Failure
+from autoscaler.cli.failure import BAD_INPUT, UNREACHABLE, Failure, warn
 from autoscaler.cli.logs import configure_logs
 from autoscaler.config import Config, ConfigError, load_config
 from autoscaler.provider import ProviderError
@@ -35,7 +34,7 @@ def loaded(path: Path, *, offline: bool = False, strict: bool = False, logs: boo
             if logs:
                 structlog.get_logger().warning("config", message=warning)
             else:
-                print(f"warning: {warning}", file=sys.stderr)
+                warn(warning)
         yield config
 
 
@@ -80,6 +79,13 @@ def check_user_data(config: Config) -> None:
         raise Failure(BAD_INPUT, "\n".join(problems))
 
 
+def check_queues(config: Config, server: Server, known_ids: Mapping[str, str] | None = None) -> None:
+    from autoscaler.checkup.server import queue_problems
+
+    if problems := queue_problems(config, server, known_ids):
+        raise Failure(BAD_INPUT, "\n".join(f"{config.path.name}: {key}: {why}" for key, why in problems))
+
+
 def connect(config: Config) -> Session:
     from autoscaler.clearml.session import Session
     from autoscaler.controller.clock import steady_clock
@@ -103,7 +109,7 @@ def read_store(config: Config) -> Store:
     try:
         return Store.copy_of(config.state, config.fleet)
     except StoreError as error:
-        print(f"warning: {error}; going on without it", file=sys.stderr)
+        warn(f"{error}; going on without it")
         return Store.copy_of(None, config.fleet)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from autoscaler.controller.accounts import AccountCheck
 from autoscaler.controller.cloud_calls import CloudCalls
 from autoscaler.controller.consoles import Consoles
 from autoscaler.controller.fleet import Fleet
@@ -28,6 +29,7 @@ class CloudWorker:
         self._calls = CloudCalls(name, fleet.clock)
         self._launcher = Launcher(name, provider, fleet, self._calls)
         self._consoles = Consoles(name, provider, fleet, self._calls)
+        self._account = AccountCheck(name, provider, fleet, self._calls)
         self._list_at = fleet.clock()
         # A probe's launch finds the same, at once.
         self._verified = fleet.probe is not None
@@ -38,6 +40,7 @@ class CloudWorker:
         if provider is self._provider:
             return
         self._provider = self._launcher.provider = self._consoles.provider = provider
+        self._account = AccountCheck(self.name, provider, self._fleet, self._calls)
         self.list_soon()
         for intent in self._fleet.intents.values():
             if intent.cloud == self.name and intent.pending:
@@ -48,7 +51,8 @@ class CloudWorker:
         """Make the calls that are due."""
         if self.name not in self._fleet.clouds:
             return
-        changes = () if self._fleet.is_held(self.name) else (self._terminate_due, self._launcher.step)
+        barred = self._fleet.is_held(self.name) or self._fleet.clouds[self.name].moved
+        changes = () if barred else (self._terminate_due, self._launcher.step)
         for duty in (*changes, self._list_if_due, self._verify_once, self._consoles.look_at_unheard):
             if self._calls.allowed:
                 duty()
@@ -61,20 +65,24 @@ class CloudWorker:
         fleet, started = self._fleet, self._fleet.clock()
         with self._calls.guarded():
             instances = list(self._provider.list())
+            doubt = self._provider.doubt()
             with fleet.lock:
                 expected = [vm for vm in fleet.living() if vm.cloud == self.name]
             listed = _keys(instances)
             unlisted = {vm.id for vm in expected if vm.key not in listed}
             instances += self._provider.lookup(unlisted) if unlisted else []
         present = _keys(instances)
+        absent = {vm.key: vm for vm in expected if vm.key not in present}
+        same_account = self._account.check(present, absent)
         with fleet.lock:
             take_in_instances(fleet, self.name, instances)
-            for vm in expected:
-                if vm.key not in present:
-                    take_in_absence(fleet, vm, self._provider.listing_lag)
+            for vm in absent.values():
+                take_in_absence(fleet, vm, self._provider.listing_lag, same_account=same_account)
             self._launcher.after_listing(started)
             status = fleet.clouds[self.name]
-            status.listed_at, status.error = started, None
+            if doubt and doubt != status.doubt:
+                fleet.event("vm-in-doubt", doubt, cloud=self.name, warn=True)
+            status.listed_at, status.error, status.doubt = started, None, doubt
 
     def list_soon(self) -> None:
         self._list_at = min(self._list_at, self._fleet.clock() + 1)
@@ -171,7 +179,8 @@ class CloudWorker:
             return True
         if fleet.read_at is None or not fleet.in_charge or (vm.mailbox and vm.closed_at is None):
             return False
-        if vm.admission is Admission.NO or vm.instance_state is InstanceState.STOPPED:
+        never_admitted = vm.admission is Admission.NO and (not vm.report_in_doubt or vm.is_quiet(fleet.read_at))
+        if never_admitted or vm.instance_state is InstanceState.STOPPED:
             return True
         if Reason.FORCED in (vm.reason, vm.drain and vm.drain.reason):
             return True

@@ -3,17 +3,19 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from autoscaler.clearml.board import Board
-from autoscaler.clearml.messages import Obstacle, PauseOrder
-from autoscaler.clearml.queues import QueueHead, create_queue, read_queues
+from autoscaler.clearml.messages import Heartbeat, Obstacle, PauseOrder
+from autoscaler.clearml.queues import QueueHead, read_queues
 from autoscaler.clearml.session import ClearMLError, Server
 from autoscaler.config import format_duration
 from autoscaler.config.models import Config
 from autoscaler.config.schedules import Schedule
 from autoscaler.controller.brake import Brake
 from autoscaler.controller.children import Children
+from autoscaler.controller.clock import corrected
 from autoscaler.controller.cloud_worker import CloudWorker
 from autoscaler.controller.controls import Controls
 from autoscaler.controller.dropped_clouds import remember_clouds
@@ -26,9 +28,12 @@ from autoscaler.controller.mail import take_in_mail, update_state
 from autoscaler.controller.new_settings import NewSettings
 from autoscaler.controller.orders import random_id
 from autoscaler.controller.other_workers import OtherWorkers
+from autoscaler.controller.queue_watch import QueueWatch
+from autoscaler.controller.record_keeper import RecordKeeper
 from autoscaler.controller.renames import Renames
 from autoscaler.controller.settings_key import decrypt_tag, settings_key
-from autoscaler.controller.succession import Succession
+from autoscaler.controller.succession import Succession, check_not_moved
+from autoscaler.controller.waits import Waits
 from autoscaler.planning.limits import limited, open_windows
 from autoscaler.planning.places import home_placements
 from autoscaler.planning.planner import plan
@@ -76,6 +81,7 @@ class Controller:
         new_id: Callable[[], str] = random_id,
     ) -> None:
         """`providers` may also hold clouds that have left the config."""
+        clock = corrected(clock, server.now(), store)
         self.server = server
         self.board = Board(server, config.fleet)
         self._new_id = new_id
@@ -94,6 +100,9 @@ class Controller:
         self._controls = Controls(self.fleet, self.board, self.children)
         self._renames = Renames(self.fleet, self.board)
         self._new_settings = NewSettings(self.fleet)
+        self.record_keeper = RecordKeeper(self.fleet, server, self.board)
+        self._queue_watch = QueueWatch(self.fleet, server)
+        self._waits = Waits(self.fleet)
         self._brake = Brake(self.fleet)
         self._succession: Succession | None = None
         self._last_read_at = self._read_all_at = clock()
@@ -126,8 +135,10 @@ class Controller:
         """Changes nothing. A cloud whose settings are the same keeps its provider, and so does one that has left."""
         before = self._layout
         changed = (name for name, cloud in config.clouds.items() if cloud != before.config.clouds.get(name))
-        providers = {**before.providers, **{name: config.provider(name) for name in changed}}
-        return Layout(config, providers, self.server, self.board, self._new_id)
+        renewed = {name: config.provider(name) for name in changed}
+        if self._succession:
+            self._succession.check_accounts(renewed)
+        return Layout(config, {**before.providers, **renewed}, self.server, self.board, self._new_id)
 
     def reconfigure(self, layout: Layout) -> None:
         """Between two ticks. All that it knows and waits for stays. Raises `CloudMoved`, and then changes nothing."""
@@ -164,8 +175,9 @@ class Controller:
             self.read()
             self.lease.check()
             self._beat()
-            self._create_missing_queues()
+            self._queue_watch.step()
             if self.fleet.in_charge:
+                self.record_keeper.keep(self.lease.written)
                 self.act()
         except FleetTaken as error:
             self.ousted = error
@@ -191,6 +203,7 @@ class Controller:
             in_doubt = any(vm.admission is not Admission.NO for vm in quiet)
         everything = in_doubt and started - self._read_all_at >= READ_EVERYTHING_S
         try:
+            last = None if self._succession else self._read_predecessor()
             # Mailboxes last, as the board gives each change only once.
             queues = read_queues(self.server, self._layout.queue_names, self._layout.queue_cap, fleet.queue_ids)
             mail, record = self.board.read(everything=everything)
@@ -199,15 +212,20 @@ class Controller:
             raise
         with fleet.lock:
             now = fleet.clock()
-            if fleet.read_at is None or not 0 <= now - self._last_read_at <= FROZEN_S:
+            watching = fleet.read_at is not None and 0 <= now - self._last_read_at <= FROZEN_S
+            if not watching:
                 fleet.excuse(now - self._last_read_at)
+                self._waits.excuse(now - self._last_read_at)
                 self.first_in_line = {}
-            fleet.queues, self._last_read_at = queues, now
-            fleet.queue_ids = fleet.queue_ids | {name: queue.id for name, queue in queues.items()}
-            fleet.renamed = {name: queue.name for name, queue in queues.items() if queue.name != name}
+            self._last_read_at = now
+            self._queue_watch.take_in(queues)
             firsts = (queue.tasks[0] for queue in queues.values() if queue.tasks and not queue.switched_off)
             self.first_in_line = {task: self.first_in_line.get(task, now) for task in firsts}
             self._read_all_at = started if everything else self._read_all_at
+            heartbeat, record = record.heartbeat, self.record_keeper.take_in(record, watching=watching)
+            if not self._succession:
+                record = replace(record, heartbeat=last)
+                self._waits.carry_on_from(last)
             record = self._renames.take_in(record, mail)
             self._tell_of_pauses(record.paused)
             fleet.record, fleet.read_at = record, started
@@ -216,11 +234,14 @@ class Controller:
                 for vm in fleet.vms.values():
                     vm.settings = decrypt_tag(vm.settings, fleet.settings_key)
             self.housekeeping.long_tasks.carry_on_from(record.heartbeat)
-            take_in_mail(fleet, mail)
+            take_in_mail(fleet, mail, self.server.now(), self._waits.last_known)
+            self._waits.resume(now)
             self._just_taken = {task.id for letter in mail for task in letter.state.tasks}
             self._take_in_claims()
             self._follow_schedules()
-            self._succession = self._succession or Succession(fleet, self.server.now(), self._layout.providers)
+            if not self._succession:
+                self._succession = Succession(fleet, self.server.now(), self._layout.providers)
+                fleet.record = replace(record, heartbeat=heartbeat)
             if record.down and (not self._down_since or self._down_since[0] != record.down.id):
                 self._down_since = record.down.id, now
             self._controls.mark_drain_requests()
@@ -231,7 +252,8 @@ class Controller:
     def snapshot(self) -> Snapshot:
         """Call it after `read`, with the fleet's lock held."""
         fleet, now = self.fleet, self._last_read_at
-        vms = fleet.living()
+        # An old mailbox of a VM that its cloud has never listed may be from a backup, and must push out no real VM.
+        vms = [vm for vm in fleet.living() if vm.confirmed or not vm.report_in_doubt or vm.cloud not in fleet.clouds]
         in_use = {vm.cloud for vm in vms}
         if out_of_reach := set(filter(fleet.is_out_of_reach, in_use)):
             # Their word is all that there is to go by.
@@ -274,7 +296,9 @@ class Controller:
         fleet = self.fleet
         with fleet.lock:
             self.gate.judge()
-            self._brake.look(self._last_read_at)
+            for retirement in self._queue_watch.retirements():
+                self._note(retirement)
+            self._brake.look(self._last_read_at, self.last_plan)
             self._controls.waive_idle_timeouts(waived=True)
             snapshot = self.snapshot()
             # As of the read. Had this process stood still since, every VM would look silent by the clock.
@@ -322,6 +346,13 @@ class Controller:
             listed = all(status.listed_at is not None and status.listed_at >= since for status in fleet.clouds.values())
             left = any(vm.cloud in fleet.clouds or not vm.closed_at for vm in snapshot.vms)
             return request if listed and not (left or snapshot.ordered or snapshot.uncounted) else None
+
+    def _read_predecessor(self) -> Heartbeat | None:
+        """Raises `CloudMoved`."""
+        last = self.record_keeper.last_heartbeat(self.board.read_record())
+        check_not_moved(last, self._layout.providers, self.fleet.config.clouds)
+        self.fleet.queue_ids = last.queues if last else {}
+        return last
 
     def _remember_clouds(self) -> None:
         try:
@@ -371,18 +402,15 @@ class Controller:
             else:
                 self.fleet.event("resumed", "it may launch VMs again", pool=pool)
 
-    def _create_missing_queues(self) -> None:
-        for name in self._layout.queue_names:
-            try:
-                if name not in self.queues and self.fleet.has_seat:
-                    create_queue(self.server, name)
-            except ClearMLError as error:
-                self.fleet.trouble(f"queue {name}", "clearml-failed", f"cannot create queue {name}: {error}")
-            else:
-                self.fleet.trouble_over(f"queue {name}")
-
     def _unusable(self, now: float) -> dict[Offer, str]:
-        return {offer: why for offer in self._layout.offers if (why := self._why_unusable(offer, now))}
+        unusable = {offer: why for offer in self._layout.offers if (why := self._why_unusable(offer, now))}
+        if unseen := self.fleet.unseen():
+            # With none of its VMs in sight, a launch may land in another account.
+            seen = {vm.cloud for vm in self.fleet.living() if vm.instance_state and vm.missing_since is None}
+            lost = {vm.cloud for vm in self.fleet.living() if vm.unlisted and vm.confirmed} - seen
+            clouds = {offer: self._layout.clouds[offer.pool, offer.machine] for offer in self._layout.offers}
+            unusable = {offer: unseen[cloud] for offer, cloud in clouds.items() if cloud in lost} | unusable
+        return unusable
 
     def _why_unusable(self, offer: Offer, now: float) -> str | None:
         cloud = self._layout.clouds[offer.pool, offer.machine]
@@ -470,6 +498,7 @@ class Controller:
             news = self._succession.testament(about_to_launch)
             news |= {"emptied_for": self.emptied_for(), "spared": self._brake.spared, "obstacles": self.obstacles()}
             news |= {"pools": self.fleet.pools.notes, "spent_since": self.children.spent_since}
+            news["queues"] = self._queue_watch.ids()
         self.lease.beat(self._gossip, **news)
 
     def _gossip(self) -> dict[str, object]:
@@ -477,6 +506,7 @@ class Controller:
         fleet = self.fleet
         with fleet.lock:
             gossip: dict[str, object] = {"tally": fleet.meter.tally, "boot_s": fleet.boot_times.usual}
+            gossip["waited"] = self._waits.gossip()
             gossip["settings_key"] = fleet.settings_key
             gossip["moved_spend"] = fleet.meter.moved
             if any(pool.same_zone for pool in fleet.config.pools.values()):

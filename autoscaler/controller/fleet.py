@@ -46,6 +46,12 @@ class CloudStatus:
     needs_a_person: bool = False
     """To mend `error`."""
     terminate_error: str | None = None
+    account: str | None = None
+    """The one that has its VMs."""
+    moved: str | None = None
+    """Why it is refused, while its credentials reach another account."""
+    doubt: str | None = None
+    """See `Provider.doubt`."""
 
 
 class Fleet:
@@ -236,6 +242,18 @@ class Fleet:
     def renamed_for(self, vm: Vm) -> dict[str, str]:
         served = (vm.report and vm.report.queues) or {}
         return {name: present for name, present in self.renamed.items() if name in served}
+
+    def unseen(self) -> dict[str, str]:
+        """By cloud, why VMs that it has cannot be seen."""
+        unlisted: dict[str, list[str]] = {}
+        for vm in self.living():
+            if vm.unlisted:
+                unlisted.setdefault(vm.cloud, []).append(vm.id)
+        return {
+            cloud: f"{len(ids)} VM(s) still report, such as {min(ids)}, but {cloud} does not list them. "
+            "Have its credentials moved to another account? Then change them back."
+            for cloud, ids in unlisted.items()
+        } | {name: status.moved for name, status in self.clouds.items() if status.moved}
 
     def is_held(self, cloud: str) -> bool:
         """By a probe, which needs it to itself."""

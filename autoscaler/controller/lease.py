@@ -94,6 +94,8 @@ class Lease:
         """The predecessor's."""
         self._watch_until = self._written_at = self._taken_at = 0.0
         self._written: Heartbeat | None = None
+        self._suspect: Heartbeat | None = None
+        """Another's, from before this one took over. It is from a backup, unless it changes."""
         self._confirmed = self._over = False
         self.taken = False
 
@@ -106,7 +108,8 @@ class Lease:
             return False
         self._last = last
         if last and not last.stopped and not self._sat_here(last):
-            if not watched:
+            # A restore can put an earlier heartbeat in the place of the one that is being watched.
+            if not watched or last.at < watched.at:
                 wait = min(max(HEARTBEAT_STALE_S - (self._server.now() - last.at), LEAST_WATCH_S), HEARTBEAT_STALE_S)
                 self._watch_until = fleet.clock() + wait
                 fleet.event("standing-by", f"watching for {wait:.0f} s whether the controller on {last.host} lives")
@@ -126,13 +129,19 @@ class Lease:
     def check(self) -> None:
         """Call it after each read of the fleet record."""
         fleet, heartbeat = self._fleet, self._fleet.record.heartbeat
+        suspect, self._suspect = self._suspect, None
         if heartbeat and heartbeat.controller == self._id:
             # Of two that start together, only one reads its own.
             self._confirmed = True
             self._extend()
         elif heartbeat and not self._is_from_before(heartbeat):
-            self._give_up()
-            raise FleetTaken(f"a controller on {heartbeat.host} has taken over fleet {fleet.config.fleet}")
+            if not self._may_be_restored(heartbeat) or (suspect and heartbeat.at > suspect.at):
+                self._give_up()
+                raise FleetTaken(f"a controller on {heartbeat.host} has taken over fleet {fleet.config.fleet}")
+            if not suspect:
+                self._watch_until = fleet.clock() + LEAST_WATCH_S
+            self._written, self._confirmed, fleet.lease_until = None, False, float("-inf")
+            self._suspect = heartbeat if fleet.clock() < self._watch_until else None
         else:
             self._written = None
 
@@ -140,7 +149,7 @@ class Lease:
         """Both hold fields of the heartbeat. It is written if the news has changed, or it is due."""
         fleet, last, now = self._fleet, self._written, self._fleet.clock()
         known = last and all(getattr(last, name) == value for name, value in news.items())
-        if self._over or not fleet.has_seat or (known and now - self._written_at < HEARTBEAT_EVERY_S):
+        if self._over or self._suspect or not fleet.has_seat or (known and now - self._written_at < HEARTBEAT_EVERY_S):
             return
         own = {"host": self._host, "version": __version__, "controller": self._id, "seat": self._seat}
         heartbeat = Heartbeat.model_validate({**own, **gossip(), **news, "at": self._server.now()})
@@ -154,6 +163,10 @@ class Lease:
             raise
         self._written, self._written_at = heartbeat, now
         self._extend()
+
+    @property
+    def written(self) -> Heartbeat | None:
+        return self._written
 
     def sign_off(self) -> None:
         """Lets another controller, or `down`, take over at once."""
@@ -174,6 +187,10 @@ class Lease:
             return heartbeat.seat == self._seat
         # Early releases name no seat.
         return (heartbeat.host, heartbeat.store) == (self._host, self._fleet.store.id)
+
+    def _may_be_restored(self, heartbeat: Heartbeat) -> bool:
+        """No rival can have written it before this one took over, nor in the future, unless the clock was set back."""
+        return not self._taken_at <= heartbeat.at <= self._server.now() + CLOCKS_AGREE_S
 
     def _is_from_before(self, heartbeat: Heartbeat) -> bool:
         """The predecessor's last word can arrive late."""

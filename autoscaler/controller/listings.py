@@ -20,6 +20,8 @@ from autoscaler.provider import FLEET_TAG, Instance, InstanceState
 
 NEW_VM_LAGS = 4
 """A VM that was never listed gets this many times the provider's `listing_lag` to appear."""
+LAST_WORD_S = 10
+"""A report that a VM wrote just before its end can be read so much later."""
 
 
 def take_in_instances(fleet: Fleet, cloud: str, instances: Iterable[Instance]) -> None:
@@ -43,7 +45,7 @@ def take_in_instances(fleet: Fleet, cloud: str, instances: Iterable[Instance]) -
         if vm.instance_state is None or instance.image not in (None, vm.image):
             _describe(fleet, vm, instance)
             fleet.changed(vm)
-        vm.instance_state, vm.missing_since = instance.state, None
+        vm.instance_state, vm.missing_since, vm.unlisted = instance.state, None, False
         _follow(fleet, vm, instance)
 
 
@@ -68,19 +70,22 @@ def _new_vm(fleet: Fleet, cloud: str, instance: Instance) -> Vm:
     return vm
 
 
-def take_in_absence(fleet: Fleet, vm: Vm, lag: float) -> None:
-    """The cloud was asked for this VM by its id, and knows of none."""
+def take_in_absence(fleet: Fleet, vm: Vm, lag: float, *, same_account: bool = True) -> None:
+    """The cloud was asked for this VM by its id, and knows of none. `same_account` is false if that is not certain."""
     now = fleet.clock()
     if vm.missing_since is None:
         vm.missing_since = now
     if vm.instance_state is None and now - vm.watched_since < NEW_VM_LAGS * lag:
         return
-    expected = vm.state is VmState.TERMINATING and vm.instance_state is not None
+    # Told to end a VM that it does not know, a cloud does not object.
+    ended = same_account and vm.terminate_sent_at is not None and vm.terminate_sent_at <= vm.missing_since
+    expected = vm.state is VmState.TERMINATING and (ended or vm.instance_state is InstanceState.TERMINATING)
     if expected or (fleet.has_gone_quiet(vm) and now - vm.missing_since >= lag):
         _gone(fleet, vm, "the cloud no longer has it")
     elif not vm.confirmed and vm.admission is Admission.NO and vm.launch not in fleet.intents:
         fleet.move(vm, VmState.GONE, Reason.NOT_OURS, "it runs our boot script, but its cloud does not list it as ours")
-    elif vm.heard_at > vm.missing_since + lag and not vm.probe:
+    elif vm.heard_at > vm.missing_since + max(lag, LAST_WORD_S) and not vm.probe:
+        vm.unlisted = True
         message = f"{vm.id} still reports, but {vm.cloud} does not list it: has the account or region changed?"
         fleet.trouble(f"finding VMs on {vm.cloud}", "vm-unlisted", message, vm=vm)
 
@@ -88,9 +93,12 @@ def take_in_absence(fleet: Fleet, vm: Vm, lag: float) -> None:
 def _describe(fleet: Fleet, vm: Vm, instance: Instance) -> None:
     slots = instance.tags.get(SLOTS_TAG, "")
     vm.machine, vm.slots = instance.tags.get(MACHINE_TAG, ""), int(slots) if slots.isdecimal() else vm.slots
+    if instance.created_at and not vm.confirmed:
+        # The cloud's clock need not agree with ours, by which its time is counted.
+        ordered_at = intent.created_at if (intent := fleet.intents.get(vm.launch)) else 0
+        vm.created_at = min(max(instance.created_at, ordered_at), fleet.clock())
     vm.type, vm.spot, vm.zone = instance.type or vm.type, instance.spot, instance.zone
     vm.subnet = instance.subnet or vm.subnet
-    vm.created_at = instance.created_at or vm.created_at
     vm.image = instance.image or vm.image
     vm.settings = decrypt_tag(instance.tags.get(SETTINGS_TAG), fleet.settings_key)
     deadline = instance.tags.get(DEADLINE_TAG, "")

@@ -1,17 +1,29 @@
 """Taking in what VMs say of themselves."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 
 from autoscaler.clearml.board import Mail
-from autoscaler.clearml.messages import State
+from autoscaler.clearml.messages import State, Waited
 from autoscaler.controller.fleet import Fleet
 from autoscaler.planning.states import Reason, VmState
-from autoscaler.planning.vm import Admission, Vm
+from autoscaler.planning.vm import MISSED_BEAT_S, Admission, Vm
 
-_BEFORE_ADMISSION = {"booting": VmState.BOOTING, "failed": VmState.FAILED, "ready": VmState.READY}
+PROVES_FIT_S = 300
+"""A task that has run for so long shows that its VM can start tasks."""
+_BEFORE_ADMISSION = {
+    "booting": VmState.BOOTING,
+    "failed": VmState.FAILED,
+    "ready": VmState.READY,
+    # A VM that was never admitted drains too, when it is told to or finds no controller.
+    "drained": VmState.DRAINED,
+}
 
 
-def take_in_mail(fleet: Fleet, mail: Iterable[Mail]) -> None:
+def take_in_mail(
+    fleet: Fleet, mail: Iterable[Mail], server_now: float, last_known: Callable[[Vm], Waited | None] = lambda _: None
+) -> None:
+    """`last_known` gives what the last controller said of a VM."""
     for letter in mail:
         state = letter.state
         vm = fleet.vms.get((state.launch, state.vm)) or fleet.add(
@@ -19,6 +31,7 @@ def take_in_mail(fleet: Fleet, mail: Iterable[Mail]) -> None:
             "found by its mailbox",
         )
         vm.mailbox, vm.mail_changed_at = letter.mailbox, letter.changed_at
+        in_doubt = not vm.report and _may_be_from_backup(vm, letter, server_now, last_known(vm))
         ordered = letter.control.drain
         if ordered and (not vm.drain or ordered.number > vm.drain.number):
             vm.drain = ordered
@@ -34,8 +47,11 @@ def take_in_mail(fleet: Fleet, mail: Iterable[Mail]) -> None:
         # A boot script that runs again on a working VM knows nothing of its tasks.
         is_new = state is not vm.report and state != vm.report
         if is_new and not (vm.admission is Admission.YES and state.phase in ("booting", "failed")):
-            _hear(fleet, vm, state)
-            vm.reported_at = letter.changed_at
+            if vm.report and _looks_older(state, vm.report) and vm.older_report in (None, state):
+                vm.older_report = state
+            else:
+                _hear(fleet, vm, state)
+                vm.reported_at, vm.report_in_doubt, vm.older_report = letter.changed_at, in_doubt, None
         vm.note_delivery(letter.control, fleet.clock())
         code = Reason.PREEMPTED if state.preempted else Reason.REPORTED
         update_state(fleet, vm, code, ", ".join(f"task {task.id}" for task in state.tasks))
@@ -56,12 +72,46 @@ def update_state(fleet: Fleet, vm: Vm, code: Reason, why: str) -> None:
     fleet.move(vm, state, code, why)
 
 
+def _may_be_from_backup(vm: Vm, letter: Mail, server_now: float, waited: Waited | None) -> bool:
+    """Of the first report that a controller reads. One that is old is believed as far as its predecessor agrees."""
+    if waited and waited.beat == letter.state.beat:
+        return waited.in_doubt
+    agreed = vm.state is VmState.IDLE or vm.admission is Admission.NO or letter.state.phase == "failed"
+    return not agreed and server_now - letter.changed_at > MISSED_BEAT_S
+
+
+def _looks_older(state: State, known: State) -> bool:
+    """A supervisor that restarts counts its beats afresh, but the rest only ever grows."""
+
+    def progress(one: State) -> tuple[int, ...]:
+        ending = one.phase == "drained", one.closing, one.preempted, len(one.handed_back)
+        return *ending, one.declined, one.lost_pops, len(one.tasks)
+
+    if not known.admitted or state.finished != known.finished:
+        return known.admitted and state.finished < known.finished
+    return state.beat < known.beat and all(map(operator.le, progress(state), progress(known)))
+
+
+def _note_fitness(fleet: Fleet, vm: Vm, state: State) -> None:
+    before = vm.report
+    if not state.unfit:
+        if state.finished or any(task.began_s > PROVES_FIT_S for task in state.running):
+            fleet.rests.after_task(vm)
+        return
+    # With no report before it, the last controller may have counted it.
+    counted = before.unfit if before else vm.state not in (VmState.BOOTING, VmState.READY, VmState.IDLE, VmState.BUSY)
+    if not counted:
+        fleet.event("vm-unfit", f"it cannot run tasks, and takes no more: {state.unfit}", vm=vm, warn=True)
+        fleet.rests.after_boot_failure(vm, f"a VM could not run tasks: {state.unfit}", fleet.clock(), unfit=True)
+
+
 def _hear(fleet: Fleet, vm: Vm, state: State) -> None:
     now, before = fleet.clock(), vm.report
     if before and state.admitted and not before.admitted:
         vm.idle_since = now
     elif not before or len(before.tasks) > len(state.tasks) or before.finished != state.finished:
         vm.idle_since = now - state.idle_s
+    _note_fitness(fleet, vm, state)
     fleet.queues_served.update(state.queues or ())
     if state.lost_pops > (before.lost_pops if before else 0):
         fleet.seek_stranded_from = now

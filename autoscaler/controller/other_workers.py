@@ -53,7 +53,8 @@ class OtherWorkers:
         head_starts = {}
         for name, pool in self._fleet.config.pools.items():
             seconds = pool.head_start.total_seconds()
-            if seconds and (queues := {queue.name: seconds for queue in pool.queues if queue.name in shared}):
+            names = [queue.name for queue in pool.queues if self._fleet.renamed.get(queue.name, queue.name) in shared]
+            if seconds and (queues := dict.fromkeys(names, seconds)):
                 head_starts[name] = queues
                 if queues != self.head_starts.get(name):
                     message = f"other workers serve {', '.join(queues)}, and have {seconds:g} s to take each task first"

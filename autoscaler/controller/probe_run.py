@@ -16,6 +16,7 @@ from autoscaler.clearml.messages import Down, ProbeClaim
 from autoscaler.clearml.report import Report
 from autoscaler.clearml.session import ClearMLError, Server
 from autoscaler.config.models import Config, Pool
+from autoscaler.controller.clock import corrected
 from autoscaler.controller.cloud_worker import CloudWorker
 from autoscaler.controller.controller import FROZEN_S
 from autoscaler.controller.fleet import Fleet
@@ -83,6 +84,7 @@ class ProbeRun:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.id = new_probe_id()
+        clock = corrected(clock, server.now())
         extra_s = idle_s + (SDK_S if sdk else 0)
         own = {probe_pool(self.id, name): _for_probing(config.pools[name], count, extra_s) for name in pools}
         used = {machine.cloud for pool in own.values() for machine in pool.machines}

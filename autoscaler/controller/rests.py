@@ -70,7 +70,7 @@ class Rests:
             found.append(obstacle)
         return found
 
-    def after_boot_failure(self, vm: Vm, why: str, now: float) -> None:
+    def after_boot_failure(self, vm: Vm, why: str, now: float, *, unfit: bool = False) -> None:
         key = vm.pool, vm.machine
         if self._speaks_for_its_machine(vm):
             last = self._unbootable.get(key)
@@ -78,11 +78,19 @@ class Rests:
                 # A straggler of a batch that has counted once.
                 return
             rest = _longer(last, why, now, FIRST_REST_S, LONGEST_AFTER_BOOT_FAILURE_S)
-            self._unbootable[key] = replace(rest, settings=self._settings.get(key, ""))
+            unfit |= bool(last and last.unfit)
+            self._unbootable[key] = replace(rest, settings=self._settings.get(key, ""), unfit=unfit)
 
     def after_boot(self, vm: Vm) -> None:
-        if self._speaks_for_its_machine(vm):
-            self._unbootable.pop((vm.pool, vm.machine), None)
+        rest = self._unbootable.get((vm.pool, vm.machine))
+        if rest and not rest.unfit and self._speaks_for_its_machine(vm):
+            del self._unbootable[vm.pool, vm.machine]
+
+    def after_task(self, vm: Vm) -> None:
+        """Its agent has run one. A VM from before the fault says nothing of new ones."""
+        rest = self._unbootable.get((vm.pool, vm.machine))
+        if rest and rest.unfit and vm.created_at >= rest.until - rest.seconds and self._speaks_for_its_machine(vm):
+            del self._unbootable[vm.pool, vm.machine]
 
     def boot_rests(self) -> dict[tuple[str, str], Rest]:
         return dict(self._unbootable)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from autoscaler.clearml.messages import Heartbeat
+from autoscaler.controller.accounts import why_moved
 from autoscaler.controller.fleet import Fleet
 from autoscaler.controller.lease import HEARTBEAT_EVERY_S
 from autoscaler.controller.listings import NEW_VM_LAGS
@@ -20,9 +21,20 @@ class CloudMoved(Exception):
     pass
 
 
-def check_not_moved(last: Heartbeat | None, providers: Mapping[str, Provider[Any, Any]]) -> None:
+def check_not_moved(
+    last: Heartbeat | None, providers: Mapping[str, Provider[Any, Any]], configured: Iterable[str]
+) -> None:
+    """It may call the clouds. One that has left the config may be in any account: it is only being emptied."""
     if last:
         _check_scopes(last.scopes, last.expected or last.clouds, providers)
+        _check_accounts(last.accounts, last.expected or last.clouds, {name: providers[name] for name in configured})
+
+
+def _check_accounts(
+    accounts: Mapping[str, str], vms: Mapping[str, int], providers: Mapping[str, Provider[Any, Any]]
+) -> None:
+    if why := why_moved(accounts, vms, providers):
+        raise CloudMoved(why)
 
 
 def _check_scopes(
@@ -45,8 +57,9 @@ class Succession:
         self._scopes = {name: provider.scope for name, provider in providers.items()}
         self._began_at = fleet.clock()
         last = fleet.record.heartbeat
-        check_not_moved(last, providers)
         if last:
+            for name in last.accounts.keys() & fleet.clouds.keys():
+                fleet.clouds[name].account = last.accounts[name]
             fleet.meter.carry_on_from(last.tally)
             fleet.boot_times.carry_on_from(last.boot_s, fleet.settings)
         self._expected = last.expected if last else None
@@ -74,6 +87,12 @@ class Succession:
 
     def check_not_moved(self, providers: Mapping[str, Provider[Any, Any]]) -> None:
         _check_scopes(self._scopes, self._most_vms(self._known_vms()), providers)
+
+    def check_accounts(self, providers: Mapping[str, Provider[Any, Any]]) -> None:
+        """It calls the clouds."""
+        with self._fleet.lock:
+            accounts, vms = self._accounts(), self._most_vms(self._known_vms())
+        _check_accounts(accounts, vms, providers)
 
     def reconfigure(self, providers: Mapping[str, Provider[Any, Any]], clouds_before: Collection[str]) -> None:
         """Call it once the fleet has its new config."""
@@ -109,8 +128,14 @@ class Succession:
             "clouds": clouds,
             "expected": None if uncounted and self._expected is None else expected,
             "scopes": self._scopes,
+            "accounts": self._accounts(),
+            "unseen": fleet.unseen(),
+            "doubts": {name: status.doubt for name, status in fleet.clouds.items() if status.doubt},
             "seeking_stranded": fleet.seek_stranded_from is not None,
         }
+
+    def _accounts(self) -> dict[str, str]:
+        return {name: status.account for name, status in self._fleet.clouds.items() if status.account}
 
     def _known_vms(self) -> dict[str, int]:
         return dict.fromkeys(self._fleet.clouds, 0) | Counter([vm.cloud for vm in self._fleet.living()])

@@ -17,6 +17,7 @@ VmKey = tuple[str, str]
 
 QUIET_AFTER_S = 95
 """Three missed heartbeats."""
+MISSED_BEAT_S = 35
 
 
 class Admission(StrEnum):
@@ -76,6 +77,10 @@ class Vm:
     """On the server's clock. The ages in the report count back from it."""
     report_in_doubt: bool = False
     """The report was already old when it was read, so it may be from a backup of the server."""
+    older_report: State | None = None
+    """It came after `report` and looks older. It is from a backup, unless the VM goes on from it."""
+    unlisted: bool = False
+    """It has reported since its cloud ceased to list it."""
     delivered: Control | None = None
     """What the mailbox holds."""
     drain: DrainOrder | None = None

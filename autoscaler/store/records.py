@@ -107,6 +107,20 @@ class Rest:
     why: str
     settings: str = ""
     """After a failed boot, the tag of the settings that it failed with."""
+    unfit: bool = False
+    """Its VMs boot and then can run nothing, so only a task that runs ends it."""
+
+
+@dataclass(frozen=True)
+class RecordCopy:
+    """The fleet record, as of its last change that matters."""
+
+    revision: float
+    orders: dict[str, str]
+    """The text of each item, by its name."""
+    heartbeat: str | None = field(repr=False)
+    clock_offset: float
+    """How far the controller's clock was ahead of the server's."""
 
 
 @dataclass(frozen=True, kw_only=True)

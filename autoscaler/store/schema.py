@@ -1,6 +1,6 @@
 """The tables as they are now. A change here needs a migration."""
 
-from sqlalchemy import JSON, Boolean, Column, Double, LargeBinary, MetaData, Table
+from sqlalchemy import JSON, Boolean, Column, Double, LargeBinary, MetaData, Table, false
 
 from autoscaler.store.columns import Key, Text, Whole
 
@@ -12,6 +12,7 @@ identity = Table(
     Column("id", Key, primary_key=True),
     Column("fleet", Text, nullable=False),
     Column("metered_until", Double),
+    Column("record", JSON),
 )
 
 clouds = Table(
@@ -97,6 +98,7 @@ boot_rests = Table(
     Column("why", Text, nullable=False),
     Column("until", Double, nullable=False),
     Column("seconds", Double, nullable=False),
+    Column("unfit", Boolean, nullable=False, server_default=false()),
 )
 
 events = Table(

@@ -19,7 +19,18 @@ from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.vm import Admission, Vm, VmKey
 from autoscaler.store import schema, versions
 from autoscaler.store.database import Database, Sqlite, StoreError, StoreInUse, StoreOutdated, StoreUnreachable
-from autoscaler.store.records import Account, Activity, BootLog, Event, Intent, KnownCloud, LogSource, Rest, Usage
+from autoscaler.store.records import (
+    Account,
+    Activity,
+    BootLog,
+    Event,
+    Intent,
+    KnownCloud,
+    LogSource,
+    RecordCopy,
+    Rest,
+    Usage,
+)
 
 __all__ = ["LOGS_KEPT", "Store", "StoreError", "StoreInUse", "StoreOutdated", "StoreUnreachable"]
 
@@ -162,6 +173,15 @@ class Store:
             until: float | None = connection.scalar(sa.select(schema.identity.c.metered_until))
             return until
 
+    def record_copy(self) -> RecordCopy | None:
+        with self._transaction() as connection:
+            stored = connection.scalar(sa.select(schema.identity.c.record))
+        return RecordCopy(**stored) if stored else None
+
+    def save_record_copy(self, copy: RecordCopy) -> None:
+        with self._transaction() as connection:
+            connection.execute(schema.identity.update().values(record=vars(copy)))
+
     def remember_clouds(self, clouds: Mapping[str, KnownCloud]) -> None:
         """And forget all others that have no VMs."""
         table = schema.clouds
@@ -177,7 +197,9 @@ class Store:
     def boot_rests(self) -> dict[tuple[str, str], Rest]:
         with self._transaction() as connection:
             rows = connection.execute(sa.select(schema.boot_rests))
-            return {(row.pool, row.machine): Rest(row.until, row.seconds, row.why, row.settings) for row in rows}
+            return {
+                (row.pool, row.machine): Rest(row.until, row.seconds, row.why, row.settings, row.unfit) for row in rows
+            }
 
     def boot_log(self, vm_id: str) -> BootLog | None:
         """The most telling that there is of the last VM with this id."""

@@ -15,7 +15,18 @@ from autoscaler.planning.snapshot import Offer
 from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.vm import Admission, Vm
 from autoscaler.store import schema
-from autoscaler.store.records import Account, Activity, BootLog, Event, Intent, KnownCloud, LogSource, Rest, Usage
+from autoscaler.store.records import (
+    Account,
+    Activity,
+    BootLog,
+    Event,
+    Intent,
+    KnownCloud,
+    LogSource,
+    RecordCopy,
+    Rest,
+    Usage,
+)
 from autoscaler.store.store import Store, StoreError, StoreInUse
 
 INTENT = Intent(
@@ -158,7 +169,7 @@ def test_database_of_the_first_release_opens_whole_and_takes_reports(state, monk
         assert new.baselines() == new.recent_reports(5, replaced_since=0) == [measurement(1)]
 
 
-@pytest.mark.parametrize("revision", ["0001", "0002", "0003", "0004"])
+@pytest.mark.parametrize("revision", ["0001", "0002", "0003", "0004", "0005"])
 def test_earlier_database_opens_whole_and_takes_logs_details_and_rests(state, monkeypatch, revision):
     upgrade = command.upgrade
     with monkeypatch.context() as patch:
@@ -267,6 +278,28 @@ def test_database_that_the_last_release_wrote_opens_whole(tmp_path):
             assert store.boot_rests() == {("gpu", "m"): Rest(9, 30, "it failed", "1-a")}
             assert store.clouds_in_use() == {"aws": KnownCloud("aws", "{}")}
             assert (store.spend(), store.metered_until()) == ({}, None)
+
+
+def test_database_of_revision_0005_keeps_its_back_offs_and_takes_a_copy_of_the_record(state, monkeypatch):
+    upgrade = command.upgrade
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "upgrade", lambda config, _: upgrade(config, "0005"))
+        Store.open(state, "acme").close()
+    with behind_its_back(state) as connection:
+        connection.execute(sa.text("INSERT INTO boot_rests VALUES ('gpu', 'm', '1-a', 'it failed', 9, 30)"))
+    rest = Rest(9, 30, "it failed", "1-a")
+    with closing(Store.copy_of(state, "acme")) as store:
+        assert (store.boot_rests(), store.record_copy()) == ({("gpu", "m"): rest}, None)
+    copy, unfit = (
+        RecordCopy(5.5, {"down": '{"id": "é"}'}, "{}", -3),
+        {("gpu", "m"): dataclasses.replace(rest, unfit=True)},
+    )
+    with closing(Store.open(state, "acme")) as store:
+        assert store.boot_rests() == {("gpu", "m"): rest}
+        store.save_record_copy(copy)
+        store.save({}, {}, [], boot_rests=unfit)
+    with closing(Store.copy_of(state, "acme")) as store:
+        assert (store.boot_rests(), store.record_copy()) == (unfit, copy)
 
 
 def tables_of(state):

@@ -1,0 +1,130 @@
+"""Keeps a copy of the fleet record, so that a restore or a deletion neither revives an order nor ends one.
+
+Each change that matters is followed by a later `revision` in the record and in the copy. A record with an earlier
+revision than the copy's has therefore been rolled back.
+"""
+
+from dataclasses import replace
+
+from autoscaler.clearml.board import DOWN, RESUMED_PREFIX, Board, FleetRecord, written_at
+from autoscaler.clearml.messages import Heartbeat
+from autoscaler.clearml.session import Server
+from autoscaler.controller.clock import SAME_OFFSET_S
+from autoscaler.controller.fleet import Fleet
+from autoscaler.controller.lease import CLOCKS_AGREE_S, HEARTBEAT_STALE_S
+from autoscaler.store.records import RecordCopy
+from autoscaler.store.store import StoreError
+
+FORCE_FRESH_S = 60
+"""For so long a forced down holds with a controller that did not see it come. `down` renews it while it waits."""
+
+
+class RecordKeeper:
+    def __init__(self, fleet: Fleet, server: Server, board: Board) -> None:
+        self._fleet = fleet
+        self._server = server
+        self._board = board
+        self._copy = self._stored = fleet.store.record_copy()
+        self._kept: object = None
+        """What mattered of the heartbeat when this controller last made a copy."""
+        self._read = self._true = FleetRecord()
+        self._was_rolled_back = False
+        self._forcing: str | None = None
+        self._expired: str | None = None
+
+    def last_heartbeat(self, record: FleetRecord) -> Heartbeat | None:
+        """The predecessor's."""
+        if self._copy and self._is_rolled_back(record) and self._copy.heartbeat:
+            return Heartbeat.model_validate_json(self._copy.heartbeat)
+        return record.heartbeat
+
+    def take_in(self, record: FleetRecord, *, watching: bool) -> FleetRecord:
+        """Returns it with the orders that really stand. `watching` is whether the last read was a moment ago."""
+        before, rolled_back = self._read, self._is_rolled_back(record)
+        if (rolled_back or self._heartbeat_went_back(before, record)) and not self._was_rolled_back:
+            self._tell_of_rollback(record)
+        self._read, self._was_rolled_back = record, rolled_back
+        self._true = record = record.with_orders(self._true_orders(record)) if rolled_back else record
+        if not (record.down and record.down.force) or record.down.id == self._forcing:
+            return record
+        order = record.orders[DOWN]
+        seen_coming = watching and self._kept and not rolled_back and order != before.orders.get(DOWN)
+        if seen_coming or abs(self._server.now() - written_at(order)) < FORCE_FRESH_S:
+            self._forcing = record.down.id
+            return record
+        if self._expired != record.down.id:
+            self._expired = record.down.id
+            message = (
+                "a forced down is too old to kill tasks, so VMs go after theirs: run `down --force` again to insist"
+            )
+            self._fleet.event("force-expired", message, warn=True)
+        return replace(record, down=record.down.model_copy(update={"force": False}))
+
+    def keep(self, heartbeat: Heartbeat | None) -> None:
+        """Put the record right, and copy it if it has changed. `heartbeat` is the last that was written."""
+        fleet, copy, orders = self._fleet, self._copy, self._true.orders
+        matters, offset = _what_matters(heartbeat), fleet.clock() - self._server.now()
+        same = copy and copy.orders == orders and abs(copy.clock_offset - offset) < SAME_OFFSET_S
+        if (self._was_rolled_back or not same or matters != self._kept) and (revision := self._revise()):
+            text = heartbeat.model_dump_json(exclude={"waited"}) if heartbeat else copy and copy.heartbeat
+            self._copy, self._kept = RecordCopy(revision, orders, text or None, offset), matters
+        if self._copy and self._copy is not self._stored:
+            try:
+                fleet.store.save_record_copy(self._copy)
+            except StoreError as error:
+                fleet.trouble("copying the fleet record", "store-failed", str(error))
+            else:
+                self._stored = self._copy
+                fleet.trouble_over("copying the fleet record")
+
+    def _revise(self) -> float | None:
+        """None if the record has changed since it was taken in: a new revision would hide a rollback."""
+        record, orders = self._board.read_record(), self._true.orders
+        if (record.revision, record.orders) != (self._read.revision, self._read.orders):
+            return None
+        for name in record.orders.keys() - orders.keys():
+            self._board.withdraw(name)
+        for name, order in orders.items():
+            if order != record.orders.get(name):
+                self._board.put_back(name, order)
+        # Later than all before it, whatever the server's clock has done.
+        latest = max(record.revision, self._copy.revision if self._copy else 0, *map(written_at, orders.values()))
+        revision = max(self._server.now(), latest + 0.001)
+        self._board.write_revision(revision)
+        return revision
+
+    def _is_rolled_back(self, record: FleetRecord) -> bool:
+        return self._copy is not None and record.revision < self._copy.revision
+
+    def _heartbeat_went_back(self, before: FleetRecord, record: FleetRecord) -> bool:
+        """Further than a late write, and not with the server's clock."""
+        old, new = before.heartbeat, record.heartbeat
+        return bool(old and new and new.at + HEARTBEAT_STALE_S < old.at <= self._server.now() + CLOCKS_AGREE_S)
+
+    def _true_orders(self, record: FleetRecord) -> dict[str, str]:
+        """Those of the copy that have not been resumed since, and those given after it was made."""
+        assert self._copy
+        kept = {
+            name: order
+            for name, order in self._copy.orders.items()
+            if written_at(record.items.get(RESUMED_PREFIX + name, "")) <= written_at(order)
+        }
+        return kept | {name: order for name, order in record.orders.items() if written_at(order) > self._copy.revision}
+
+    def _tell_of_rollback(self, record: FleetRecord) -> None:
+        fleet = self._fleet
+        self._board.read_all_next()
+        fleet.seek_stranded_from = fleet.clock()
+        if record.revision:
+            kind, what = "clearml-restored", "ClearML has gone back to an earlier state, as after a restore"
+        else:
+            kind, what = "record-lost", "the fleet's record on ClearML was deleted, or replaced by an early backup"
+        fleet.event(kind, f"{what}: old orders are ignored, and a down or a pause that stood still holds", warn=True)
+
+
+def _what_matters(heartbeat: Heartbeat | None) -> object:
+    """To a controller that starts, and cannot be learnt from the clouds or the VMs."""
+    if not heartbeat:
+        return "none"
+    in_use = {cloud for cloud, vms in (heartbeat.expected or heartbeat.clouds).items() if vms}
+    return in_use, heartbeat.store, heartbeat.scopes, heartbeat.accounts, heartbeat.queues, heartbeat.pools

@@ -1,0 +1,99 @@
+"""What a controller counts does not depend on how often it is restarted, nor on its machine's clock."""
+
+import pytest
+
+HOUR = 3600
+
+
+def restart_every(model, seconds, *, until, limit, lose_store=False):
+    began = model.timeline.now
+    while not until() and model.timeline.now - began < limit:
+        model.host.lose_store() if lose_store else model.host.stop()
+        model.host.start(model.config)
+        for _ in range(seconds // 10):
+            if not until():
+                model.run(10)
+    return model.timeline.now - began
+
+
+@pytest.mark.parametrize("lose_store", [False, True])
+@pytest.mark.parametrize("busy", [False, True])
+def test_silent_vm_goes_at_its_limit(make_model, busy, lose_store):
+    model = make_model(idle_timeout="1h", silence_timeout="5m", busy_silence_timeout="10m")
+    model.busy_vms(1) if busy else model.idle_vm()
+    [node] = model.nodes.values()
+    node.way.cuts += 1
+    limit = 600 if busy else 300
+    waited = restart_every(model, 200, until=lambda: not node.powered, limit=900, lose_store=lose_store)
+    assert limit - 30 <= waited <= limit + 100
+
+
+def test_boot_that_hangs_ends_at_its_timeout(make_model):
+    model = make_model(boot_s=HOUR, boot_timeout="8m")
+    model.enqueue()
+    model.run_until(lambda: model.nodes)
+    [node] = model.nodes.values()
+    assert 470 <= restart_every(model, 200, until=lambda: not node.powered, limit=900) <= 580
+
+
+def test_idle_vm_that_reports_and_answers_no_drain_goes(make_model):
+    model = make_model(idle_timeout="1h", silence_timeout="5m")
+    node = model.idle_vm()
+    node.supervisor._read_control = lambda: None
+    model.board.ask_down(force=False)
+    assert 300 <= restart_every(model, 200, until=lambda: not node.powered, limit=900) <= 450
+
+
+@pytest.mark.parametrize("jump", [0, HOUR])
+def test_time_with_no_controller_is_not_silence_and_a_vm_can_speak_up_after_it(make_model, jump):
+    model = make_model(busy_silence_timeout="5m")
+    [task] = model.busy_vms(1)
+    [node] = model.nodes.values()
+    node.way.cuts += 1
+    model.run(270)
+    model.host.stop()
+    model.server.skew = jump
+    model.run(600)
+    model.host.start(model.config)
+    model.run(45)
+    node.way.cuts -= 1
+    model.run(200)
+    assert task.running
+    assert not model.endings()
+
+
+def counted(model):
+    fleet = model.host.process.controller.fleet
+    return sum(fleet.meter.spent(fleet.living(), fleet.clock()).this_month.values())
+
+
+PRICED = {"machines": [{"cloud": "aws", "type": "g5.xlarge", "price_per_hour": 36}]}
+
+
+@pytest.mark.parametrize("whose", ["host", "server"])
+@pytest.mark.parametrize("skew", [-2 * HOUR, 2 * HOUR])
+def test_cost_and_age_are_right_with_a_clock_that_is_wrong_from_the_first(make_model, whose, skew):
+    model = make_model(**PRICED)
+    model.host.stop()
+    model.host.lose_store()
+    getattr(model, whose).skew = skew
+    model.host.start(model.config)
+    model.busy_vms(1)
+    model.run(200)
+    fleet, age = model.host.process.controller.fleet, model.timeline.now - model.boxes[0].launched_at
+    assert counted(model) == pytest.approx(age / 100, abs=0.05)
+    assert fleet.clock() - fleet.living()[0].created_at == pytest.approx(age, abs=5)
+
+
+@pytest.mark.parametrize("whose", ["host", "server"])
+@pytest.mark.parametrize("skew", [-2 * HOUR, 2 * HOUR])
+def test_cost_is_right_across_a_restart_after_a_clock_has_jumped(make_model, whose, skew):
+    model = make_model(**PRICED)
+    model.busy_vms(1)
+    getattr(model, whose).skew = skew
+    for _ in range(2):
+        model.run(100)
+        model.host.stop()
+        model.host.start(model.config)
+    model.run(100)
+    assert counted(model) == pytest.approx((model.timeline.now - model.boxes[0].launched_at) / 100, abs=0.05)
