@@ -9,7 +9,12 @@ import textwrap
 import pytest
 
 from autoscaler.boot.user_data import Boot
-from autoscaler_node.carried import completed
+from autoscaler_node.carried import complete_bundle, completed
+from autoscaler_node.docker_mode.options import parse, words
+from autoscaler_node.docker_mode.variables import concealed
+from autoscaler_node.home import Home
+from autoscaler_node.masking import Masker
+from autoscaler_node.network import pool_options
 from tests.config.conftest import SMALLEST, pool_with
 
 TOKEN = "hf_" + "Ab1" * 11
@@ -81,6 +86,17 @@ def test_a_secret_in_dockers_arguments_arrives_whole_and_is_known_as_one(load, a
     assert settings_on_the_vm(boot)["agent"]["docker_arguments"] == ["-e", f"HF_TOKEN={secret}"]
     assert parameters_of(boot)["variables"] == {"HF_TOKEN": secret}
     assert "planted" not in all_that_is_shown(boot)
+
+
+def test_the_vm_keeps_such_a_secret_off_dockers_command_line_and_out_of_its_log(load, tmp_path):
+    boot = boot_of(load(WITH_VARIABLES["arguments"], V="planted-value"))
+    (tmp_path / "bundle").mkdir()
+    (tmp_path / "bundle/settings.json").write_bytes(boot.bundle.files["settings.json"])
+    (tmp_path / "parameters.json").write_text(json.dumps(parameters_of(boot)))
+    complete_bundle(home := Home(tmp_path))
+    shown, hidden = concealed(home, parse(pool_options.arguments(home)))
+    assert (words(shown), hidden) == (["--ipc=host", "-e", "A"], {"A": "planted-value"})
+    assert Masker(home.parameters)("A is planted-value") == "A is ***"
 
 
 def test_a_variable_can_stand_for_whole_options(load):
