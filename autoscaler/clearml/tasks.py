@@ -25,8 +25,10 @@ class CutOffTask:
     status: str
     worker: str
     started: str
-    """The server's stamp, which names the run."""
+    changed: str
+    reported: str
     last_update: str
+    """The server's stamps of its start, its last change of status, its worker's last report and any sign of life."""
     queue: str | None
     fate: str
     """What became of its VM, such as "was lost"."""
@@ -84,6 +86,8 @@ def _if_cut_off(row: runs.Row, started: str) -> CutOffTask | None:
         status=status,
         worker=worker,
         started=row.get("started", ""),
+        changed=row["status_changed"],
+        reported=row.get("last_worker_report") or row["status_changed"],
         last_update=row.get("last_update", ""),
         queue=row.get("execution", {}).get("queue"),
         fate=reason.removeprefix(runs.CUT_OFF_REASON).strip() if is_told else "was lost",

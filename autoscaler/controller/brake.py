@@ -32,7 +32,7 @@ class Brake:
         self._outbooted: set[VmKey] = set()
         """Spared VMs whose witness is a new VM. It may have gone since, or been silenced by its first task."""
 
-    def look(self, now: float, last_plan: Plan | None = None) -> None:
+    def look(self, now: float, last_plan: Plan) -> None:
         """Call it with the fleet's lock held, before each plan."""
         fleet = self._fleet
         unheard: dict[str, list[Vm]] = defaultdict(list)
@@ -46,7 +46,7 @@ class Brake:
         for pool, vms in unheard.items():
             self._look_at_pool(pool, [vm for vm in vms if 0 < heard_by - vm.heard_at <= AT_ONCE_S], now)
         self._release_witnessed([vm for vms in unheard.values() for vm in vms if vm.spared], now)
-        for pool in unheard.keys() & {entry.pool for entry in (last_plan.waiting if last_plan else ())}:
+        for pool in unheard.keys() & {entry.pool for entry in last_plan.waiting}:
             self._make_room_for_a_witness(pool, [vm for vm in unheard[pool] if vm.spared], now)
         spared = dict(Counter(pool for pool, vms in unheard.items() for vm in vms if vm.spared))
         for pool in sorted(self.spared.keys() - spared.keys()):

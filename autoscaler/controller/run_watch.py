@@ -37,11 +37,11 @@ class RunWatch:
             }
             running = {task: vm for vm in (fleet.living() if added else ()) for task in vm.live_runs if task in added}
             # One that was enqueued before its run began has only just been popped, or has come back from a backup.
-            older = {(task, added[task]) for task, vm in running.items() if added[task] < vm.runs[task].started}
+            older = {(task, added[task]) for task, vm in running.items() if added[task] < vm.runs[task].began}
             new = {task: _run_on(running[task], task) for task, _ in older - self._seen_queued}
         for row in read_tasks(self._server, new):
             vm, worker, run = new[row["id"]]
-            if runs.predates(row, run.started):
+            if runs.predates(row, run.started, run.began):
                 reclaim(self._server, row["id"], worker)
                 message = f"task {row['id']} runs on {vm.id}, and is taken out of the queue that a backup brought back"
                 fleet.event("task-reclaimed", message, vm=vm, warn=True)

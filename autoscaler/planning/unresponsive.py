@@ -3,21 +3,13 @@
 from datetime import timedelta
 
 from autoscaler.config import format_duration
-from autoscaler.config.models import NO_POOL, SILENCE_LIMITS, Pool
+from autoscaler.config.models import Pool
 from autoscaler.planning.snapshot import Drain, Snapshot, Terminate
 from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.vm import Vm
 
 TIME_TO_ACT_S = 60
 """Beyond its `poll_interval`."""
-
-
-def limits_for(vm: Vm, pool: Pool | None) -> Pool:
-    """A VM whose pool has left the config keeps the silence limits that it was launched with."""
-    if pool:
-        return pool
-    own = vm.report.silence_limits if vm.report else {}
-    return NO_POOL.model_copy(update={name: timedelta(seconds=own[name]) for name in SILENCE_LIMITS if name in own})
 
 
 def silence_limit(vm: Vm, pool: Pool) -> timedelta:

@@ -21,7 +21,7 @@ class Endings:
     def settle(self, claim: Claim) -> str:
         """Returns the task's status, `HANDED_BACK` or `WITHDRAWN`. It is safe to repeat."""
         task = self._tasks.status(claim)
-        if runs.predates(task, claim.started):
+        if runs.predates(task, claim.started, claim.began):
             # The server has been restored, and the agent has obeyed the old status.
             if task["status"] == "queued" or claim.aborted:
                 return WITHDRAWN

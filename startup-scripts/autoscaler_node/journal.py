@@ -23,7 +23,8 @@ class Claim:
     """The agent's."""
     queue_name: str = ""
     started: str = ""
-    """The server's stamp, which names this run there."""
+    began: str = ""
+    """The task's `started` and `status_changed` on the server, just after this VM started it."""
     waits: bool = False
     """Its console has been told that it waits for an earlier run to end."""
     aborted: bool = False
@@ -43,6 +44,9 @@ class Claim:
     unfit: str = ""
     """Why this VM could not start it."""
 
+    def note_start(self, task: runs.Row) -> None:
+        self.started, self.began = task.get("started", ""), task.get("status_changed", "")
+
     def note(self, task: runs.Row) -> None:
         """Take in how the server shows this run."""
         self.aborted |= runs.is_aborted(task)
@@ -52,7 +56,7 @@ class Claim:
 
     def describe(self) -> dict[str, Any]:
         """For `runs` in the mailbox."""
-        return {"started": self.started, "queue": self.queue_name, "aborted": self.aborted}
+        return {"started": self.started, "began": self.began, "queue": self.queue_name, "aborted": self.aborted}
 
 
 @dataclass

@@ -53,4 +53,4 @@ def _has_claimed(state: dict[str, Any], task: runs.Row) -> bool:
     if task["status_reason"] not in (runs.REQUEUED_REASON, runs.PUT_BACK_REASON):
         return True
     # The controller knew that no earlier run lived, though a lost or silent VM's mailbox may still list one.
-    return bool(state.get("runs", {}).get(task["id"], {}).get("started", "") > (task.get("started") or ""))
+    return bool(state.get("runs", {}).get(task["id"], {}).get("began", "") > task["status_changed"])

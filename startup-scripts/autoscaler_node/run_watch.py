@@ -25,21 +25,21 @@ class RunWatch:
         self.look_at = -math.inf
 
     def look_soon(self) -> None:
-        self.look_at = self._clock()
+        self.look_at = self._clock() + EAGER_LOOK_S
 
     def look(self, claims: list[Claim]) -> None:
         """Notes on each claim what it finds. Call it at `look_at`."""
         now, tasks, pause = self._clock(), self._tasks.statuses(claims), LOOK_EVERY_S
         for claim in claims:
             task = tasks.get(claim.task, {})
-            if runs.predates(task, claim.started):
+            if runs.predates(task, claim.started, claim.began):
                 log.warning("the server has forgotten that task %s runs here; it is marked as running", claim.task)
                 self._tasks.reclaim(claim)
             elif runs.is_run_of(task, claim.worker, claim.started):
                 self._follow(claim, task)
                 if task["status_reason"].startswith(runs.TAKEN_REASON) and now - claim.popped_at < EAGER_FOR_S:
                     pause = EAGER_LOOK_S
-            elif runs.is_superseded(task, claim.worker, claim.started):
+            elif runs.is_superseded(task, claim.worker, claim.began):
                 log.warning("task %s has been started again by %s", claim.task, task.get("last_worker"))
                 claim.superseded = True
         self.look_at = now + pause

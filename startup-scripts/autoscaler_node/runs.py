@@ -1,20 +1,21 @@
 """Telling one run of a task from another, by the task's fields on the server. The controller uses this too.
 
-The server stamps `started` anew whenever a task enters `in_progress`, so that stamp names a run. `last_worker` does
-not: it outlives the run, and an agent writes it back even into a task that has been reset.
+`last_worker` does not name a run: it outlives it, and an agent writes it back even into a task that has been reset.
+From 2.3 on, the server stamps `started` anew whenever a task enters `in_progress`. Older ones do so only after a reset.
 Stamps are compared as text, which sorts as their times do.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 Row = Mapping[str, Any]
 """A task with `FIELDS`. It is empty for one that has been deleted."""
 
 FIELDS = (
-    *("id", "status", "status_message", "status_reason", "status_changed", "started"),
+    *("id", "status", "status_message", "status_reason", "status_changed", "started", "completed"),
     *("last_worker", "last_worker_report", "last_update"),
 )
 
@@ -30,6 +31,8 @@ NON_RESPONSIVE = "Forced stop (non-responsive)"
 """The reason and the message that the server's watchdog gives."""
 REQUEUES = "autoscaler_requeues"
 """The user property that counts a task's requeues. User properties can be written whatever the task's status."""
+REPORTS_WITHIN_S = 60
+"""An agent reports every 30 s."""
 
 
 def is_run_of(task: Row, worker: str, started: str = "") -> bool:
@@ -38,10 +41,23 @@ def is_run_of(task: Row, worker: str, started: str = "") -> bool:
         return False
     if task.get("status_reason") == TAKEN_REASON + worker or is_cut_off(task):
         return True
-    if not task.get("started") or task["started"] == started:
-        return bool(task.get("started"))
+    if not task.get("started") or _is_reopened(task):
+        return False
     # The worker has reported during this run. A report after the last update shows a clock that was set back.
-    return bool(task["started"] <= (task.get("last_worker_report") or "") <= task["last_update"])
+    return bool(task["started"] == started or task["started"] <= _reported(task) <= task["last_update"])
+
+
+def _is_reopened(task: Row) -> bool:
+    """It was started after it had ended, or long after its worker's last report. This holds on old servers too."""
+    if task["status"] != "in_progress" or not _reported(task):
+        return False
+    unreported = datetime.fromisoformat(task["status_changed"]) - datetime.fromisoformat(_reported(task))
+    is_late = unreported.total_seconds() > REPORTS_WITHIN_S and not is_aborted(task)
+    return is_late or (task.get("completed") or "") > _reported(task)
+
+
+def _reported(task: Row) -> str:
+    return str(task.get("last_worker_report") or "")
 
 
 def requeue_mark(task: Row) -> str:
@@ -61,12 +77,14 @@ def is_timed_out(task: Row) -> bool:
     return task.get("status") == "stopped" and task.get("status_reason") == NON_RESPONSIVE
 
 
-def predates(task: Row, started: str) -> bool:
+def predates(task: Row, started: str, began: str) -> bool:
     """The server shows the task as it was before this run began, so the server was restored from a backup."""
-    return bool(task and task.get("started") != started and (task.get("status_changed") or "") < started)
+    # A change within this run looks older too, if the server's clock has been set back.
+    is_another = task.get("started") != started or task.get("status") in ("queued", "created")
+    return bool(task and is_another and task["status_changed"] < began)
 
 
-def is_superseded(task: Row, worker: str, started: str) -> bool:
+def is_superseded(task: Row, worker: str, began: str) -> bool:
     """Another worker has started the task since this run began, as it can after a reset."""
-    is_later = (task.get("started") or "") > started
+    is_later = (task.get("started") or "") > began
     return is_later and task["status"] == "in_progress" and task.get("last_worker") != worker

@@ -44,7 +44,8 @@ class Starter:
         if not _is_started_for(claim, task):
             # The agent would run it whatever its status.
             return Start.WITHDRAWN
-        claim.started, claim.restarted = task["started"], False
+        claim.restarted = False
+        claim.note_start(task)
         claim.note(task)
         self._tasks.confirm_run(claim)
         return Start.MARKED

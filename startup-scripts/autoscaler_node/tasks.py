@@ -112,7 +112,7 @@ class Tasks:
 
     def reclaim(self, claim: Claim) -> None:
         reclaim(self._api, claim.task, claim.worker)
-        claim.started = self.status(claim).get("started", "")
+        claim.note_start(self.status(claim))
 
     def abort(self, claim: Claim) -> None:
         self._api.call("tasks.stop", task=claim.task, status_reason="aborted while it was starting")

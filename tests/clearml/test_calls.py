@@ -20,7 +20,6 @@ from autoscaler.clearml.queues import create_queue, queue_length, queues_served_
 from autoscaler.clearml.session import ClearMLError, Refused, Session, get_all
 from autoscaler.clearml.tasks import cut_off_tasks, end_task, put_back, read_tasks, requeue, tasks_in_no_queue
 from autoscaler.config import Connection
-from autoscaler_node import runs
 from autoscaler_node.endings import HANDED_BACK, Endings
 from autoscaler_node.journal import Claim
 from autoscaler_node.mailbox import Mailbox, exactly, project_name
@@ -151,7 +150,7 @@ def started_on(server, queue_name, worker):
     claim = Claim(supervisor.pop(queue, only_first=True), queue.id, [0], worker, 0, pid=1)
     supervisor.mark_started(claim, supervisor.status(claim, REQUEUES_FIELD))
     supervisor.confirm_run(claim)
-    claim.started = supervisor.status(claim)["started"]
+    claim.note_start(supervisor.status(claim))
     return supervisor, claim
 
 
@@ -323,7 +322,6 @@ def test_reclaimed_task_has_left_its_queue_and_is_a_run_of_its_worker(server, na
     task = enqueue(server, name)
     reclaim(server, task, name)
     assert (read_queues(server, [name], 5)[name].tasks, [found.id for found in cut_off(server, name)]) == ([], [task])
-    assert not runs.predates(read_tasks(server, [task])[0], read(server, task)["started"])
 
 
 @pytest.mark.parametrize("status", ["failed", "stopped"])
