@@ -67,11 +67,14 @@ def ask_resume(path: Path, pool: str | None) -> None:
         )
         for name in paused if paused or pool is None else _pools(config, pool):
             print(f"Pool {escaped(name)} {'is no longer paused' if board.resume(name) else 'was not paused'}.")
-        if record.down and pool:
-            print(f"Fleet {config.fleet} is still down: `autoscaler resume` with no pool ends that.", file=sys.stderr)
-        elif record.down:
-            board.withdraw("down")
+        # These too get the mark of a resume, or a controller would put back a pause that the record has lost.
+        for name in config.pools if paused or pool is None else ():
+            if pool in (None, name) and name not in paused:
+                board.resume(name)
+        if pool is None and board.resume_fleet():
             print(f"Fleet {config.fleet} may launch VMs again.")
+        elif record.down and pool:
+            print(f"Fleet {config.fleet} is still down: `autoscaler resume` with no pool ends that.", file=sys.stderr)
         elif not pool and not record.paused:
             print(f"Fleet {config.fleet} was not down.")
 

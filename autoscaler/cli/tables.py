@@ -8,7 +8,6 @@ from rich.table import Table
 from rich.text import Text
 
 from autoscaler_node.escaping import escaped
-from autoscaler_node.escaping import harmless as harmless
 
 STATE_STYLES = {
     "booting": "yellow",
