@@ -30,6 +30,8 @@ class SetUp:
         with contextlib.suppress(OSError), log.open("rb") as file:
             head = file.read(SET_UP_BYTES)
         text = head.decode(errors="replace")
+        # It cannot read a task that has a field of a form which it does not know.
+        self.before_the_task = not re.search(r"(?m)^Running task '|Could not find task id", text)
         self.code_began = len(head) == SET_UP_BYTES or "Starting Task Execution:" in text
         # The agent comes to the repository and the requirements only once it has an environment.
         own_part = r"(?m)^(cloning: |Using cached repository|Running task id )|cloning failed|install task requirements"

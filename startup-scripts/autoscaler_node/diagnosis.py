@@ -18,7 +18,7 @@ TRIAL_S = 30
 SKIPS_VIRTUALENV = "CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL"
 
 
-def fault_of_the_vm(home: Home, api: Api, claim: Claim, log: Path) -> str:
+def fault_of_the_vm(home: Home, api: Api, claim: Claim, log: Path, exit_status: int | None) -> str:
     """Empty in doubt: a task that is wrongly put back would close one VM after another."""
     set_up, agent = SetUp(log), Agent(home)
     if set_up.reached_own_part:
@@ -27,9 +27,11 @@ def fault_of_the_vm(home: Home, api: Api, claim: Claim, log: Path) -> str:
     try:
         if agent.settings["docker_image"]:
             trial.try_docker(home, claim.slots, TRIAL_S, set_up.image)
-        if set_up.default_container_failed:
-            with log.open("rb") as file:
-                said = last_lines(file, Masker(home.parameters), trial.ERROR_LINES)
+        with log.open("rb") as file:
+            said = last_lines(file, Masker(home.parameters), trial.ERROR_LINES)
+        if set_up.before_the_task and (exit_status or 0) > 0:
+            fault = f"clearml-agent exited with status {exit_status} before it came to the task:\n{said}"
+        elif set_up.default_container_failed:
             fault = f"the pool's image {set_up.image} cannot run a task:\n{said}"
         else:
             with_virtualenv = not agent.environment().get(SKIPS_VIRTUALENV)

@@ -9,6 +9,7 @@ from autoscaler_node.agent import Agent
 from autoscaler_node.docker_mode import launch
 from autoscaler_node.home import Home
 from autoscaler_node.journal import Claim
+from autoscaler_node.network.sitecustomize import TASK_VARIABLE
 from autoscaler_node.processes import RUN_VARIABLE
 
 AGENT_MAIN = Path(__file__).with_name("clearml_agent_main.py")
@@ -20,7 +21,7 @@ def execution(home: Home, claim: Claim, token: str) -> tuple[list[str], dict[str
     env = agent.login(token, slot, {**(launch.conf(slot) if image else {}), **packages.conf(home, slot)})
     env.update(packages.environment(home, slot, env))
     env.update(gpu_slots.environment(home, claim.slots))
-    env.update({"CLEARML_WORKER_ID": claim.worker, RUN_VARIABLE: claim.run})
+    env.update({"CLEARML_WORKER_ID": claim.worker, RUN_VARIABLE: claim.run, TASK_VARIABLE: claim.task})
     command = [str(agent.python), str(AGENT_MAIN), "execute", "--id", claim.task, "--full-monitoring"]
     if image:
         command += ["--docker", image]

@@ -110,15 +110,16 @@ class AgentRunner:
 
     def post_mortem(self, claim: Claim) -> PostMortem:
         """After `end`, and before the slot's next task."""
-        run, status = self._exit_statuses.get(claim.slots[0], ("", 0))
+        run, last_status = self._exit_statuses.get(claim.slots[0], ("", 0))
+        status = last_status if run == claim.run else None
         log, last_lines, out_of_memory, unfit = self._file(claim, "log"), "", "", ""
         if self._memory and (out_of_memory := self._memory.why_killed(claim)):
             self._memory.free_shared_memory(claim)
         if log.exists():
             with log.open("rb") as file:
                 last_lines = agent_log.last_lines(file, Masker(self._home.parameters), LAST_LINES)
-            unfit = "" if out_of_memory else diagnosis.fault_of_the_vm(self._home, self._api, claim, log)
-        return PostMortem(status if run == claim.run else None, last_lines, out_of_memory, unfit)
+            unfit = "" if out_of_memory else diagnosis.fault_of_the_vm(self._home, self._api, claim, log, status)
+        return PostMortem(status, last_lines, out_of_memory, unfit)
 
     def conclude(self, claim: Claim) -> dict[str, dict[str, str]]:
         """Once the task has its final status: what it asked for and got of each watched package."""

@@ -7,6 +7,7 @@ import httpx
 
 from autoscaler_node.api import Api
 from autoscaler_node.journal import Claim
+from autoscaler_node.network import keepalive
 from autoscaler_node.runner import AgentRunner
 from tests.node.homes import make_home, with_parameters
 from tests.support.commands import wait_for
@@ -25,6 +26,7 @@ class Vm:
         home = make_home(folder / "vm", env={k: v for k, v in env.items() if v is not None}, keepalive=None, **settings)
         servers = dict.fromkeys(("api_server", "web_server", "files_server"), sandbox.url)
         self.home = with_parameters(home, **servers | {"token": token} | (parameters or {}))
+        keepalive.pin(self.home)
         self.runner = AgentRunner(self.home, Api(self.home))
 
     def start(self, source="pass", script=None, **fields):

@@ -100,9 +100,9 @@ def test_unusable_timing_breaks_no_connection(tmp_path, timing):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_switched_off_it_leaves_the_environment_alone(tmp_path):
+def test_switched_off_it_gives_no_timing(tmp_path):
     env = pinned_environment(tmp_path, timing=None, PYTHONPATH="/theirs")
-    assert env["PYTHONPATH"] == "/theirs"
+    assert env["PYTHONPATH"].endswith("/site:/theirs")
     assert "AUTOSCALER_KEEPALIVE" not in env
 
 

@@ -49,7 +49,10 @@ def test_the_boot_tries_the_agents_docker_command_and_the_pools_arguments(tmp_pa
 
 
 def test_an_agent_that_no_longer_loads_is_the_vms_fault(tmp_path, sandbox):
-    found = Vm(tmp_path, sandbox, conf=MISSPELT).run().post_mortem()
+    vm = Vm(tmp_path, sandbox, conf=MISSPELT).run()
+    # Even if the fault has passed.
+    (vm.home.bundle / "clearml.conf").write_text("")
+    found = vm.post_mortem()
     assert found.exit_status == 1
     for words in found.last_lines, found.unfit:
         assert "Cannot resolve variable ${S3_SECRETT} (line: 2," in words

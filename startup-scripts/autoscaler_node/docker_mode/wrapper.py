@@ -17,9 +17,10 @@ from autoscaler_node.docker_mode.files import Files
 from autoscaler_node.docker_mode.options import OF_THE_IMAGE, Option, merged, parse, words
 from autoscaler_node.home import Home
 from autoscaler_node.network import pool_options, run_options
+from autoscaler_node.network.sitecustomize import TASK_VARIABLE
 from autoscaler_node.processes import RUN_VARIABLE
 
-HANDED_ON = ("CLEARML_CUDA_VERSION", "CUDA_DEVICE_ORDER", RUN_VARIABLE)
+HANDED_ON = ("CLEARML_CUDA_VERSION", "CUDA_DEVICE_ORDER", RUN_VARIABLE, TASK_VARIABLE)
 
 
 def main() -> None:

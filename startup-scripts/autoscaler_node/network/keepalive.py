@@ -21,8 +21,8 @@ SYSCTL_OF = {
 
 def pin(home: Home) -> None:
     values = sysctls(home)
-    if values:
-        _install(site_folder(home))
+    # Also with keepalive switched off, for its other mends.
+    _install(site_folder(home))
     if home.parameters["local"]:
         return
     if not values:
@@ -51,14 +51,12 @@ def site_folder(home: Home) -> Path:
 def environment(home: Home, env: Mapping[str, str]) -> dict[str, str]:
     """The variables to lay over `env`."""
     timing, folder = sysctls(home).values(), site_folder(home)
-    if not timing or not folder.is_dir():
+    if not folder.is_dir():
         return {}
     # The agent adds a task's folders at the end, so a sitecustomize there is run by ours and does not hide it.
     theirs = env.get("PYTHONPATH")
-    return {
-        "PYTHONPATH": f"{folder}{os.pathsep}{theirs}" if theirs else str(folder),
-        sitecustomize.TIMING_VARIABLE: ",".join(map(str, timing)),
-    }
+    path = {"PYTHONPATH": f"{folder}{os.pathsep}{theirs}" if theirs else str(folder)}
+    return {**path, sitecustomize.TIMING_VARIABLE: ",".join(map(str, timing))} if timing else path
 
 
 def _install(folder: Path) -> None:

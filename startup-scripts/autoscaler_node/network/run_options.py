@@ -48,8 +48,9 @@ def pinned(home: Home, theirs: list[str]) -> list[str]:
     mounts = values(theirs, "-v", "--volume", "--mount")
     if pins.get("prefer_ipv4") and Path(GAI_CONF).is_file() and not any(GAI_CONF in mount for mount in mounts):
         options.append(f"--volume={GAI_CONF}:{GAI_CONF}:ro")
-    if timing := keepalive.environment(home, {}).get(sitecustomize.TIMING_VARIABLE):
+    if site := keepalive.environment(home, {}):
         options.append(f"--volume={keepalive.site_folder(home)}:{SITE}:ro")
+    if timing := site.get(sitecustomize.TIMING_VARIABLE):
         options.append(f"--env={sitecustomize.TIMING_VARIABLE}={timing}")
     return options
 
