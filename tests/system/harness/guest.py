@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import uuid
 from contextlib import ExitStack, suppress
@@ -51,9 +52,7 @@ class Guest:
         with ExitStack() as cleanup:
             cleanup.callback(self._reap)
             self._nspawn = None
-            cgroups = cleanup.enter_context(own_cgroups(f"autoscaler-test-{uuid.uuid4().hex[:12]}"))
-            self._start(cgroups)
-            self._init = wait_for(self._find_init, f"{self.name} to start")
+            self._start(cleanup, "unshare", "--mount")
             cleanup.callback(self._save_journal)
             self._cleanup = cleanup.pop_all()
         return self
@@ -107,10 +106,20 @@ class Guest:
         # A crash would give another status.
         assert self._nspawn.wait(timeout_s) == 0, self.console()
 
-    def _start(self, cgroups):
+    def cut_power(self):
+        """Every process ends at once, and the guest starts again from the same disk, with a new boot id."""
+        with Path(f"/proc/{self._nspawn.pid}/ns/mnt").open() as disk:
+            os.kill(self._init, signal.SIGKILL)
+            self._nspawn.wait(60)
+            wait_for(lambda: self.name not in host.run("ip", "link"), "the guest's link to go")
+            self._start(self._cleanup, "nsenter", f"--mount=/proc/{os.getpid()}/fd/{disk.fileno()}")
+        self._cleanup.callback(self._save_journal)
+
+    def _start(self, cleanup, *namespace):
+        cgroups = cleanup.enter_context(own_cgroups(f"autoscaler-test-{uuid.uuid4().hex[:12]}"))
         # If the tests are killed outright, nspawn is told to shut the guest down.
-        launcher = ["setpriv", "--pdeathsig=TERM", "unshare", "--mount", "bash", START_SCRIPT]
-        with (self.folder / "console.log").open("wb") as console:
+        launcher = ["setpriv", "--pdeathsig=TERM", *namespace, "bash", START_SCRIPT]
+        with (self.folder / "console.log").open("ab") as console:
             self._nspawn = subprocess.Popen(
                 [*launcher, self._image.rootfs, self.folder / "files", *cgroups, "--", *self._options],
                 env={"PATH": os.environ["PATH"]},
@@ -119,6 +128,7 @@ class Guest:
                 stderr=console,
                 start_new_session=True,
             )
+        self._init = wait_for(self._find_init, f"{self.name} to start")
 
     def _find_init(self):
         if self._nspawn.poll() is not None:
@@ -128,7 +138,8 @@ class Guest:
             return next((child.pid for child in children if child.name() == "systemd"), None)
 
     def _save_journal(self):
-        (self.folder / "journal.log").write_text(self.run("journalctl", "--all", check=False))
+        if journal := self.run("journalctl", "--all", check=False):
+            (self.folder / "journal.log").write_text(journal)
 
     def _reap(self):
         if self._nspawn:

@@ -19,10 +19,13 @@ done
 shift
 
 # The guest's disk and nspawn's own files live here, and so vanish with the mount namespace.
-mount -t tmpfs -o mode=755 guest /run
-mkdir /run/{changes,scratch,root}
-mount -t overlay -o "lowerdir=$rootfs,upperdir=/run/changes,workdir=/run/scratch" guest /run/root
-cp -r --remove-destination --no-preserve=mode "$files/." /run/root
+# They are there already for a guest that starts again after a power cut.
+if [[ $(findmnt --noheadings --output=SOURCE --mountpoint /run/root) != guest ]]; then
+    mount -t tmpfs -o mode=755 guest /run
+    mkdir /run/{changes,scratch,root}
+    mount -t overlay -o "lowerdir=$rootfs,upperdir=/run/changes,workdir=/run/scratch" guest /run/root
+    cp -r --remove-destination --no-preserve=mode "$files/." /run/root
+fi
 
 export SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1
 exec systemd-nspawn --boot --directory=/run/root --console=read-only \
