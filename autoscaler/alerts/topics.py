@@ -63,6 +63,12 @@ MATTERS = (
     Matter("trouble", "New settings fail to boot", "settings-failed", every_time=True),
     Matter("boot", "VMs fail to boot", "vm-terminating vm-held", "boot-failed boot-timeout unreachable"),
     Matter("trouble", "VMs are lost", "vm-terminating", "silent unresponsive leaves-tasks-waiting"),
+    Matter("trouble", "VMs cannot run tasks", "vm-unfit"),
+    Matter(
+        "trouble", "A queue has changed", "queue-renamed queue-replaced queue-deleted queue-missing", one_by_one=True
+    ),
+    Matter("trouble", "ClearML has lost data", "clearml-restored record-lost"),
+    Matter("trouble", "A forced down has expired", "force-expired"),
     Matter("trouble", "VMs fail task after task", "bad-vm"),
     Matter("trouble", "A cloud does not list its VMs", "vm-unlisted"),
     Matter("trouble", "A cloud has VMs that may be ours", "vm-in-doubt"),

@@ -72,6 +72,15 @@ def test_a_running_controller_puts_its_key_back(world):
     assert world.board.read_record().heartbeat.settings_key == heartbeat.settings_key
 
 
+def test_the_store_keeps_the_key_if_the_heartbeat_is_lost(world):
+    world.run(15)
+    world.stop_controller()
+    [record] = world.link.call("tasks.get_all", name="^fleet$", search_hidden=True)["tasks"]
+    world.board.delete(record["id"])
+    world.start_controller(**pool("hunter3"))
+    assert reasons(world) == {"its settings have changed: agent"}
+
+
 def test_vms_of_both_forms_are_compared_for_drift(world):
     as_released(world)
     world.fingerprint_of = lambda _: {"driver": "580.1", "warnings": []}
