@@ -165,8 +165,11 @@ def _work_until_empty(controller: Controller, service: Service) -> list[str] | N
             fleet.commit()
         errors = {name: status.error for name, status in fleet.clouds.items() if status.error}
         with fleet.lock:
-            _refuse_unseen(fleet.unseen())
-            others_done = all(vm.cloud in errors or vm.cloud not in fleet.clouds for vm in fleet.living())
+            others_done = all(
+                vm.unlisted or vm.cloud in errors or vm.cloud not in fleet.clouds for vm in fleet.living()
+            )
+            if others_done:
+                _refuse_unseen(fleet.unseen())
         if others_done and fleet.clock() - began > UNLISTED_PATIENCE_S:
             fail_on({name: error for name, error in errors.items() if fleet.clouds[name].listed_at is None})
         time.sleep(POLL_S)

@@ -222,7 +222,9 @@ class ProbeRun:
                 fleet.excuse(gap)
             fleet.read_at, self._last_read_at = started, fleet.clock()
             self._take_in(record)
-            take_in_mail(fleet, (letter for letter in mail if letter.state.launch in self._launches[self.id]))
+            take_in_mail(
+                fleet, (letter for letter in mail if letter.state.launch in self._launches[self.id]), self._server.now()
+            )
             for letter in mail:
                 if probe := split_pool(letter.state.pool)[0]:
                     self._launches[probe].add(letter.state.launch)
