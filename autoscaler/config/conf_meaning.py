@@ -92,7 +92,7 @@ def _contradictions(agent: Agent, text: str, report: Report) -> Iterator[tuple[i
 
 def _cuda(version: object) -> str:
     """The agent also writes 12.4 as 124."""
-    return "".join(f"{version}.0".split(".")[:2]).removesuffix("0")
+    return "".join(str(version).split(".")[:2]).ljust(3, "0")
 
 
 def _is_plain(value: object) -> bool:

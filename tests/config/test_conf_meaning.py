@@ -64,6 +64,7 @@ def test_a_contradiction_within_a_stock_file_is_placed(mistake):
         ("agent.package_manager.type: uv", "package_manager: uv"),
         ("agent.package_manager.conda_channels: [bioconda]", ""),
         ("agent.cuda_version: 124", "cuda: '12.4.1'"),
+        ("agent.cuda_version: 120", "cuda: '12.0'"),
         ("agent.cuda_version: 12.0", "cuda: '12'"),
         ("a = ${?UNSET}\nb = ${HOME}/b\nc = ${a}\nd = ${agent.venvs_dir}", ""),
         ('agent.extra_docker_shell_script: ["echo ${IN_THE_CONTAINER}"] # ${NOTE}', ""),
