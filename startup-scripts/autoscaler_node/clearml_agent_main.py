@@ -68,7 +68,9 @@ def try_out(worker: Any, docker: Any = False, **_: Any) -> None:
             worker.set_docker_variables(docker)
             worker.docker_image_func(docker_image=worker._docker_image, docker_arguments=worker._docker_arguments)
         elif os.environ[TRIAL_VARIABLE] == WITH_VIRTUALENV:
-            worker.install_virtualenv(venv_dir=f"{folder}/venv")
+            # An agent that cannot do this without a task shows no fault of the VM.
+            with contextlib.suppress(AttributeError, TypeError):
+                worker.install_virtualenv(venv_dir=f"{folder}/venv")
 
 
 def main() -> None:

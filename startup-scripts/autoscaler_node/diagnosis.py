@@ -26,7 +26,7 @@ def fault_of_the_vm(home: Home, api: Api, claim: Claim, log: Path, exit_status: 
     fault = ""
     try:
         if agent.settings["docker_image"]:
-            trial.try_docker(home, claim.slots, TRIAL_S, set_up.image)
+            trial.try_docker(home, claim.slots, TRIAL_S)
         with log.open("rb") as file:
             said = last_lines(file, Masker(home.parameters), trial.ERROR_LINES)
         if set_up.before_the_task and (exit_status or 0) > 0:

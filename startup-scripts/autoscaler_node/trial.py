@@ -65,25 +65,24 @@ def try_agent(home: Home, token: str, slot: int, limit_s: float, *, with_virtual
         raise RuntimeError(f"clearml-agent cannot start a task here, and exits with status {status}:\n{said}")
 
 
-def try_docker(home: Home, slots: list[int], limit_s: float, other_image: str = "") -> None:
-    """The daemon answers, and takes the pool's arguments: in a container, if the pool's image or the other is here."""
+def try_docker(home: Home, slots: list[int], limit_s: float) -> None:
+    """The daemon answers, and takes the pool's arguments: in a container, if the pool's image is here."""
     env, mask = Agent(home).environment(), Masker(home.parameters)
     try:
         ask(["docker", "version"], env, limit_s)
     except ToolError as error:
         raise RuntimeError(mask(f"Docker's daemon does not answer: {error}")) from None
-    # The agent fills in a `$` for each task.
+    # The agent fills in a `$` for each task, and a variable may be a secret, which no command line may show.
     of_pool = [one for one in options.parse(pool_options.options(home)) if "$" not in one.value]
-    asked = [one for one in of_pool if one.flag not in options.OF_THE_IMAGE]
+    asked = [one for one in of_pool if one.flag not in (*options.OF_THE_IMAGE, "--env")]
     if (devices := gpu_slots.devices(home, slots)) is not None:
         asked = gpu_options.confined(asked, devices, {}, env)
     run = ["docker", "run", "--rm", *options.words(asked), "--env=NVIDIA_DISABLE_REQUIRE=1"]
     # With no image to hand, Docker still reads the options before it prints its help.
     ending = ["--help"]
-    for image in filter(None, (other_image, pool_options.image(home))):
-        with contextlib.suppress(ToolError):
-            ask(["docker", "image", "inspect", image], env, limit_s)
-            ending = ["--user=0", "--entrypoint=true", image]
+    with contextlib.suppress(ToolError):
+        ask(["docker", "image", "inspect", pool_options.image(home)], env, limit_s)
+        ending = ["--user=0", "--entrypoint=true", pool_options.image(home)]
     try:
         ask([*run, *ending], env, limit_s)
     except ToolError as error:

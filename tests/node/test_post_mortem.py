@@ -81,8 +81,9 @@ def test_a_vm_that_can_make_no_virtualenv_is_unfit(tmp_path, sandbox):
     [
         ({}, {"repository": "file:///no/such/repository.git"}),
         pytest.param(BUILDS_ENVIRONMENTS, {"requirements": {"pip": "no-such-package"}}, marks=pytest.mark.system),
+        pytest.param(BUILDS_ENVIRONMENTS, {"requirements": {"pip": "pip==0.0.1"}}, marks=pytest.mark.system),
     ],
-    ids=["repository", "requirements"],
+    ids=["repository", "requirements", "a pip of its own"],
 )
 def test_a_tasks_own_mistake_stays_its_own(tmp_path, sandbox, env, script):
     vm = Vm(tmp_path, sandbox, env=env, conf='agent.package_manager.pip_version = ""').run(script=script)
