@@ -24,10 +24,13 @@ class Api:
         clock: Callable[[], float] = time.time,
         new_id: Callable[[], str] = new_id,
         on_forced_stop: Callable[[str], None] = lambda task: None,
+        *,
+        keeps_first_start: bool = False,
     ) -> None:
+        """With `keeps_first_start`, a task that is started again keeps its stamps, as on servers before 2.3."""
         self.clock = clock
         self._on_forced_stop = on_forced_stop
-        self._state = State(clock, new_id)
+        self._state = State(clock, new_id, keeps_first_start)
         self._lock = threading.Lock()
         self._watchdog_due = clock() + lifecycle.WATCHDOG_INTERVAL_SECONDS
         queues.create(self._state, Request({"name": "default", "system_tags": ["default"]}))

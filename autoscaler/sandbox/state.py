@@ -51,6 +51,7 @@ class State:
 
     clock: Callable[[], float]
     new_id: Callable[[], str]
+    keeps_first_start: bool = False
     tasks: Table = field(default_factory=lambda: Table("task", Code.UNKNOWN_TASK, ("project", "status", "parent")))
     queues: Table = field(default_factory=lambda: Table("queue", Code.UNKNOWN_QUEUE, ("name",)))
     projects: Table = field(default_factory=lambda: Table("project", Code.UNKNOWN_PROJECT, ("name",)))

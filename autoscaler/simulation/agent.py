@@ -52,8 +52,7 @@ class Agent(Execution):
             (LOGGED_IN_S, self._launch),
             (CHILD_LOGGED_IN_S - LOGGED_IN_S, self._start_child),
             (task.setup_s, self._start_script),
-            # The SDK's `Task.init`. Our VMs hold this call back too, but not in every Python.
-            (IMPORTS_S, partial(self._call, "tasks.started")),
+            (IMPORTS_S, self._init_sdk),
         ]
         self._next_step()
         self._timeline.after(FIRST_REPORT_S, self._report)
@@ -102,6 +101,10 @@ class Agent(Execution):
             return
         self._force_started("worker starting task execution", self._signature)
         self.began = True
+
+    def _init_sdk(self) -> None:
+        if self._stock or self.task.escapes_mends:
+            self._call("tasks.started")
 
     def _take_from_queue(self) -> None:
         if self._stock and self._call("tasks.dequeue", new_status="in_progress").get("updated"):

@@ -20,10 +20,10 @@ def _writes(endpoint: str) -> bool:
 
 
 class ModelServer:
-    def __init__(self, timeline: Timeline, new_id: Callable[[], str]) -> None:
+    def __init__(self, timeline: Timeline, new_id: Callable[[], str], *, old: bool = False) -> None:
         self._timeline = timeline
         self.skew = 0.0
-        self._api = sandbox.Api(self.now, new_id, self._stopped_by_watchdog)
+        self._api = sandbox.Api(self.now, new_id, self._stopped_by_watchdog, keeps_first_start=old)
         self.listeners: list[Callable[[str, Json], None]] = []
         """They hear of each call that has been carried out."""
         self.caller: object = None

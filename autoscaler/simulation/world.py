@@ -23,14 +23,23 @@ from autoscaler_node.tasks import QUEUE_OFF_TAG
 
 
 class World:
-    def __init__(self, config: Config, *, boot_s: float, skip: bool, seed: int = 0, start: float = START) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        boot_s: float,
+        skip: bool,
+        seed: int = 0,
+        start: float = START,
+        old_server: bool = False,
+    ) -> None:
         """With `skip`, whatever has nothing new to hear sleeps. That is right only where nothing fails."""
         self.config = modelled(config)
         self.skips = skip
         self.rng = random.Random(seed)
         self._numbers = itertools.count()
         self.timeline = Timeline(start)
-        self.server = ModelServer(self.timeline, self.new_id)
+        self.server = ModelServer(self.timeline, self.new_id, old=old_server)
         self.clouds = {name: ModelCloud(name, self.timeline) for name in config.clouds}
         self.hosts: list[Host] = []
         self.host = Host(self, "first")
@@ -45,7 +54,7 @@ class World:
         self.boot_items: dict[str, Json] = {}
         """What a VM writes in its mailbox at the end of its boot."""
         self.boot: Callable[[Node], None] = lambda node: self.timeline.after(boot_s, node.finish_boot)
-        self.setup_s: Callable[[], float] = lambda: 3
+        self.on_submit: Callable[[Task], None] = lambda task: None
         self.on_launch: Callable[[Box], None] = lambda box: None
         self.on_start: Callable[[Execution], None] = lambda execution: None
         self.on_node_ended: Callable[[Node], None] = lambda node: None
@@ -70,7 +79,8 @@ class World:
 
     def submit(self, job: Job, parent: Task | None = None) -> Task:
         made = self.server.call("tasks.create", name="job", type="training", parent=parent and parent.id)
-        task = Task(made["id"], job, parent=parent, setup_s=self.setup_s())
+        task = Task(made["id"], job, parent=parent)
+        self.on_submit(task)
         self.tasks[task.id] = task
         self.server.call("tasks.enqueue", task=task.id, queue_name=self.queue_names.get(job.queue, job.queue))
         return task

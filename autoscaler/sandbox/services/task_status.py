@@ -49,7 +49,7 @@ def started(state: State, request: Request) -> Json:
     task = state.tasks.by_id.get(request.required("task", str))
     if task is None:
         raise ApiError(Code.INVALID_ID, f"No task has the id {request.body['task']}")
-    if task["status"] == "in_progress" and "started" in task:
+    if (task["status"] == "in_progress" or state.keeps_first_start) and "started" in task:
         return {**_move(state, request, "in_progress"), "started": 1}
     answer = _move(state, request, "in_progress", started=state.now())
     state.tasks.update(task, {"completed": None, "active_duration": None})

@@ -17,10 +17,11 @@ from autoscaler.simulation.storm import people, scenario  # noqa: F401 (importin
 from autoscaler.simulation.storm.bill import Bill
 from autoscaler.simulation.storm.broken import Broken
 from autoscaler.simulation.storm.faults import FAULTS, WORST_MOMENTS, Fault
-from autoscaler.simulation.storm.promises import Referee
+from autoscaler.simulation.storm.outages import CLEARML
+from autoscaler.simulation.storm.promises import IN_FLIGHT_S, Referee
 from autoscaler.simulation.storm.skipping import Skipper
 from autoscaler.simulation.timeline import START, Turn
-from autoscaler.simulation.work import Execution
+from autoscaler.simulation.work import Execution, Task
 from autoscaler.simulation.world import World
 
 COME_RIGHT_S = 3600
@@ -36,8 +37,10 @@ class Storm:
     def __init__(self, seed: int, tell: Callable[[float, str], object] = lambda at, what: None) -> None:
         self._tell = tell
         self.scale = scale = scenario.scale_of(seed)
-        config = scenario.make_config(scale, Random(f"config {seed}"))
-        self.world = world = World(config, boot_s=0, skip=False, seed=seed)
+        setting = Random(f"config {seed}")
+        config = scenario.make_config(scale, setting)
+        self._old_server = setting.random() < scenario.OLD_SERVER_SHARE
+        self.world = world = World(config, boot_s=0, skip=False, seed=seed, old_server=self._old_server)
         self.rng, self.timeline = world.rng, world.timeline
         self.referee = Referee(world)
         self.bill = Bill(world, self.referee, scenario.PRICE_PER_HOUR) if scenario.is_priced(config) else None
@@ -50,12 +53,15 @@ class Storm:
         self._storm_s, self._boot_s = self.rng.choice(scale.storm_s), self.rng.choice(scale.boot_s)
         self._calm_at = START + self._storm_s
         self._subject: Node | None = None
+        self._was_restored = False
+        self._resumed_at: list[float] = []
         self._database = world.host.database
         world.boot = self._boot
         world.server.listeners.append(self._cue_by_call)
         world.on_start = partial(self._started, world.on_start)
         Skipper(world, self._must_play_in_full)
-        world.setup_s = lambda: self.rng.choice((3, 3, 12, 30))
+        world.on_submit = self._submitted
+        self.referee.waits.is_excused = self._cannot_know_of_resume
         for cloud in world.clouds.values():
             cloud.habits = scenario.make_habits(self.rng)
             cloud.on_end = partial(self._ended, cloud.on_end)
@@ -72,7 +78,7 @@ class Storm:
         world, timeline, referee = self.world, self.timeline, self.referee
         for name, pool in world.config.pools.items():
             self.tell(f"pool {name}: {pool.model_dump_json(exclude_defaults=True)}")
-        self.tell(f"the fleet's budget: {world.config.budget}")
+        self.tell(f"the fleet's budget: {world.config.budget}" + "; the server is older than 2.3" * self._old_server)
         self._start(world.host)
         self._plan_work_and_faults()
         timeline.run_until(self._calm_at)
@@ -85,6 +91,8 @@ class Storm:
             self.tell("the user puts a cloud back, as the controller's warning says")
             clouds = dict.fromkeys(scenario.CLOUDS, next(iter(world.config.clouds.values())))
             self.restart_with(dataclasses.replace(world.config, clouds=clouds))
+        if self._cannot_know_of_resume():
+            self.resume()
         if world.config.budgets:
             self.tell("the user lifts the budgets")
             self.reload_with(scenario.without_budgets(world.config))
@@ -165,11 +173,11 @@ class Storm:
 
     def resume(self) -> None:
         self.tell("resume")
-        board = self.board
-        if board.read_record().down:
-            board.withdraw("down")
+        self._resumed_at.append(self.timeline.now)
+        self.board.resume_fleet()
 
     def note_restore(self) -> None:
+        self._was_restored = True
         if self.bill:
             self.bill.note_restore()
 
@@ -189,6 +197,16 @@ class Storm:
                 timeline.after(at, partial(self._strike, faults))
         if self.scale is scenario.LONG and rng.random() < 0.5:
             timeline.after(ROUTINE_RESTART_S, self._restart_daily)
+
+    def _cannot_know_of_resume(self) -> bool:
+        """A restore has brought a `down` back, and the controller never saw the `resume`, or has forgotten it."""
+        outages = self.referee.outages
+        if not (self._was_restored and self._resumed_at and self.board.read_record().down):
+            return False
+        return bool(outages.forgot_at) or any(outages.around(CLEARML, at, at + IN_FLIGHT_S) for at in self._resumed_at)
+
+    def _submitted(self, task: Task) -> None:
+        task.setup_s, task.escapes_mends = self.rng.choice((3, 3, 12, 30)), self.rng.random() < 0.2
 
     def _must_play_in_full(self) -> bool:
         return bool(self.referee.waits.waiting) or (self.scale is scenario.SHORT and self.timeline.now < self._calm_at)

@@ -14,6 +14,7 @@ HOUR_S = 3600
 CLOUDS = ("east", "west")
 LONG_ONE_IN = 25
 PRICED_SHARE = 0.3
+OLD_SERVER_SHARE = 0.2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ class Waits:
         self._world, self._timeline, self._referee, self._outages = world, world.timeline, referee, referee.outages
         self.patience_s = PATIENCE_S
         self.excused_until = -math.inf
+        self.is_excused: Callable[[], bool] = lambda: False
         self.may_start: Callable[[str, Task], bool] = lambda pool, task: True
         """As far as the budgets go."""
         self.waiting: dict[str, tuple[str, float]] = {}
@@ -35,10 +36,10 @@ class Waits:
         world, now, before = self._world, self._timeline.now, self.waiting
         seconds, self._looked_at, self.waiting = now - self._looked_at, now, {}
         self.seconds += seconds
-        queues = world.queues(switched_off=False)
+        queues, is_excused = world.queues(switched_off=False), now <= self.excused_until or self.is_excused()
         for name, pool in world.config.pools.items():
             machines = [machine for machine in pool.machines if self._outages.can_launch(name, machine.cloud)]
-            if now <= self.excused_until or not machines:
+            if is_excused or not machines:
                 self.excused_s += seconds / len(world.config.pools)
                 continue
             for queue in pool.queues:
