@@ -10,17 +10,16 @@ from autoscaler_node.api import UNKNOWN_TASK, WRONG_STATUS
 CLOCKS_AGREE_S = 60
 
 
-def abort(server: Server, task: RunningTask, *, ran_s: float, reason: str, insist: bool = False) -> bool:
+def abort(server: Server, task: RunningTask, *, ran_s: float, reason: str) -> bool:
     """Only if the server agrees that it runs on that worker, and may have for so long. True if it is now asked to end.
 
     The agent runs the task's abort callback and then ends it. Nothing requeues a task that is asked in this way.
-    `insist` asks even if it has been asked before.
     """
     fields = ["status", "status_message", "status_reason", "last_worker", "started"]
     row = next(iter(get_all(server, "tasks", id=[task.id], only_fields=fields)), {})
     if row.get("last_worker") != task.worker:
         return False
-    if row["status"] != "in_progress" or (row.get("status_message") == "stopping" and not insist):
+    if row["status"] != "in_progress" or row.get("status_message") == "stopping":
         # The answer to an earlier try may have been lost.
         return row.get("status_reason") == reason
     # This can be the start of an earlier run, so it only ever speaks against an abort.

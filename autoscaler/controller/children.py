@@ -24,6 +24,8 @@ TIME_TO_STOP_S = 60
 OPEN_ENDED_FOR_S = 3600
 """For so long after a budget is spent, a parent that may never stop making tasks can still add some."""
 OPEN_ENDED_TYPES = ("optimizer", "service", "monitor", "application")
+COUNTING_S = 300
+"""For so long, a controller that has yet to list the VMs takes the last one's word that a budget is spent."""
 MOVED_AT_ONCE = 20
 MOVING_S = 3
 _SUBJECT = "finding the children of running tasks"
@@ -36,6 +38,7 @@ class Children:
         self.spent_since: dict[str, float] = {}
         """By pool, on the server's clock. It holds the pools that now start only children."""
         self._has_carried_on = False
+        self._counted_by = math.inf
         self._heads: dict[str, QueueHead] = {}
         """Of those pools' queues."""
         self._waiting: dict[str, Relative] = {}
@@ -66,6 +69,7 @@ class Children:
         fleet, before = self._fleet, self._heads
         if not self._has_carried_on and (last := fleet.record.heartbeat):
             self.spent_since = {fleet.pools.renamed.get(name, name): at for name, at in last.spent_since.items()}
+            self._counted_by = fleet.clock() + COUNTING_S
         self._has_carried_on = True
         pools = {name: pool for name, pool in fleet.config.pools.items() if name in self.spent_since}
         pool_of = {queue.name: name for name, pool in pools.items() for queue in pool.queues if queue.name in queues}
@@ -100,7 +104,7 @@ class Children:
         since = {renamed.get(name, name): at for name, at in before.items()} | before
         spent = [name for name in config.pools if (use := purse.closing(name)) and use.lets_children_start]
         self.spent_since = {name: since.get(name, snapshot.server_now) for name in spent}
-        if snapshot.awaited or snapshot.uncounted:
+        if (snapshot.awaited or snapshot.uncounted) and self._fleet.clock() < self._counted_by:
             # The time with no controller has yet to be counted.
             self.spent_since |= before
         self._fleet.wants_plan |= bool(self.spent_since.keys() - before.keys())
@@ -120,6 +124,7 @@ class Children:
                 except Refused:
                     # It has just been taken, or deleted.
                     self._waiting.pop(task, None)
+                    tasks.remove(task)
                 else:
                     fleet.wants_plan = True
 

@@ -18,9 +18,7 @@ from autoscaler.planning.vm import QUIET_AFTER_S, Vm, VmKey
 
 LOOK_EVERY_S = 10
 ASK_AGAIN_S = 60
-"""An agent that is still setting a task up wipes out the request."""
-INSIST_EVERY_S = 660
-"""After ten minutes without word of a task, the server answers an abort by marking it stopped."""
+"""An agent that is still setting a task up wipes out the request, and an older supervisor does not repeat it."""
 LONGEST_NAME = 40
 
 
@@ -71,8 +69,6 @@ class LongTasks:
         for run in runs:
             if run.is_sure:
                 self._enforce_limit(run)
-            else:
-                self._insist_if_aborted(run)
 
     def _learn_durations(self) -> None:
         fleet, before, self._counted = self._fleet, self._counted, {}
@@ -147,18 +143,6 @@ class LongTasks:
                 self._note(run, aborted=True)
                 self._tell("task-aborted", run, f"it is aborted, as {_naming(limit_s)}")
                 write_to_console(self._server, task, reason)
-
-    def _insist_if_aborted(self, run: _Run) -> None:
-        """Or the server's watchdog would write over the request, and the task be requeued once its VM is given up."""
-        note, now = self._notes.get(run.task.id), self._fleet.clock()
-        if (
-            note
-            and note.aborted
-            and note.limit_s
-            and now >= self._asked_at.setdefault(run.task.id, now) + INSIST_EVERY_S
-        ):
-            self._asked_at[run.task.id] = now
-            abort(self._server, run.task, ran_s=note.limit_s, reason=_reason(note.limit_s), insist=True)
 
     def _note(self, run: _Run, **news: object) -> TaskNote:
         with self._fleet.lock:

@@ -36,5 +36,7 @@ def plan_children(
     plan_size(name, bare, [], vms, ordered, market, replace(snapshot, demand=children), now, own, narrowed=True)
     result.waiting[:] = [*own.waiting, *(entry for entry in rest if entry.tasks)]
     for action in own.actions:
-        is_idle = isinstance(action, Drain) and action.code is Reason.IDLE_TIMEOUT
-        result.actions.append(replace(action, code=Reason.OVER_BUDGET, reason=str(spent)) if is_idle else action)
+        if isinstance(action, Drain) and action.code is Reason.IDLE_TIMEOUT:
+            result.actions.append(replace(action, code=Reason.OVER_BUDGET, reason=str(spent)))
+        else:
+            result.actions.append(action)

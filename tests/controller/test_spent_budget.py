@@ -108,6 +108,18 @@ def test_the_child_of_a_task_that_has_ended_waits(make):
     assert not started(clones)
 
 
+def test_a_child_that_is_deleted_while_it_waits_keeps_no_vm(make):
+    model = make(machines=[machine()], budget=BUDGET)
+    [parent] = model.busy_vms(1)
+    spend(model)
+    model.enqueue(2)
+    [child] = model.enqueue(parent=parent)
+    model.run_until(lambda: len(model.nodes) == 2)
+    model.server.call("tasks.delete", task=child.id, force=True)
+    model.run(90)
+    assert len(model.nodes) == 1
+
+
 def test_a_pipeline_that_starts_later_in_a_pool_with_no_budget_is_no_way_round(make):
     model = make(pools={"services": SERVICES, "gpu": WORKERS | {"budget": BUDGET, "min": 1}})
     early = running_parent(model)
