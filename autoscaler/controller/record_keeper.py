@@ -107,7 +107,7 @@ class RecordKeeper:
         kept = {
             name: order
             for name, order in self._copy.orders.items()
-            if written_at(record.items.get(RESUMED_PREFIX + name, "")) <= written_at(order)
+            if not (resumed := record.items.get(RESUMED_PREFIX + name)) or written_at(resumed) < written_at(order)
         }
         return kept | {name: order for name, order in record.orders.items() if written_at(order) > self._copy.revision}
 

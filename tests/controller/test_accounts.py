@@ -3,6 +3,7 @@
 import pytest
 
 from autoscaler.controller.succession import CloudMoved
+from tests.support.configs import AWS, make_config
 
 OTHER = "210987654321"
 
@@ -43,6 +44,14 @@ def test_start_in_another_account_is_refused(world, ec2, move, lose_store):
     world.start_controller(lose_store=lose_store)
     with pytest.raises(CloudMoved, match=f"1 VM.* in account {first}, but .* account {OTHER}"):
         world.controller.read()
+
+
+def test_reload_into_another_account_is_refused(world, ec2):
+    world.busy_vm()
+    world.run(12)
+    role = AWS | {"role_arn": f"arn:aws:iam::{OTHER}:role/autoscaler"}
+    with pytest.raises(CloudMoved, match=OTHER):
+        world.controller.lay_out(make_config(world.folder, clouds={"aws": role}))
 
 
 def test_running_controller_refuses_the_cloud_until_the_credentials_are_back(world, ec2, move):

@@ -110,5 +110,5 @@ def test_vm_of_a_dropped_pool_keeps_the_silence_limit_that_it_was_launched_with(
     model = make_model(busy_silence_timeout="5m")
     model.busy_vms(1)
     next(iter(model.nodes.values())).way.cuts = 1
-    model.reconfigure(pools={"renamed": {}})
+    model.reconfigure(pools={"other": {"queues": ["other"]}})
     assert 300 <= model.run_until(model.endings) <= 305
