@@ -176,7 +176,8 @@ class Vm:
         if self.tasks_settled or self.admission is Admission.NO:
             return False
         if self.report and self.report.phase == "drained":
-            return self.report.preempted or bool(self.report.handed_back)
+            # A run whose container could not be removed is dead only once the VM is gone.
+            return self.report.preempted or bool(self.report.handed_back or (self.runs and self.state is VmState.GONE))
         return self.state is VmState.GONE
 
     def leaving_for(self, now: float) -> float:
