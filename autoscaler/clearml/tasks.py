@@ -14,6 +14,7 @@ NOT_IN_QUEUE = 703
 ENQUEUE_REFUSED = "failed enqueueing"
 """The server's reason, which takes the place of ours. A user's refused enqueue leaves the same."""
 _FELL_SILENT = ", which fell silent"
+_COULD_NOT_START = ", which could not start it"
 _UNDER_WAY = " (under way)"
 _FIELDS = [*runs.FIELDS, "type", "execution.queue", REQUEUES_FIELD]
 
@@ -38,7 +39,13 @@ class CutOffTask:
     never_began: bool
     requeue_number: int
     """Which requeue this would be, from 1. One for a task that never began is not counted."""
+    never_began_before: bool
     silenced_its_last_vm: bool
+
+    @property
+    def may_block_its_queue(self) -> bool:
+        """Two VMs have been unable to start it. Should that be its own fault after all, others must get their turn."""
+        return self.never_began and self.never_began_before
 
 
 def cut_off_tasks(server: Server, *, stopped_since: float, known: Mapping[str, str] | None = None) -> list[CutOffTask]:
@@ -64,7 +71,9 @@ def _if_cut_off(row: runs.Row, started: str) -> CutOffTask | None:
         return None
     mark = runs.requeue_mark(row)
     # A clone inherits the mark, so it names its task.
-    marked = re.fullmatch(rf"(\d+) for {row['id']}, last from (.*?)({_FELL_SILENT})?({re.escape(_UNDER_WAY)})?", mark)
+    marked = re.fullmatch(
+        rf"(\d+) for {row['id']}, last from (.*?)({_FELL_SILENT}|{_COULD_NOT_START})?({re.escape(_UNDER_WAY)})?", mark
+    )
     count, counted = (int(marked[1]), marked[2] == worker) if marked else (0, False)
     if status == "in_progress":
         # After a requeue from this worker, a new one may have started it and have yet to report.
@@ -78,6 +87,7 @@ def _if_cut_off(row: runs.Row, started: str) -> CutOffTask | None:
         )
     if not is_cut_off:
         return None
+    last_fate = marked[3] if marked and not counted else None
     never_began = reason == runs.NEVER_BEGAN_REASON
     is_told = runs.is_cut_off(row) and row.get("status_message") != "stopping"
     return CutOffTask(
@@ -95,7 +105,8 @@ def _if_cut_off(row: runs.Row, started: str) -> CutOffTask | None:
         timed_out=runs.is_timed_out(row),
         never_began=never_began,
         requeue_number=count if counted or never_began else count + 1,
-        silenced_its_last_vm=bool(marked and marked[3] and not counted),
+        never_began_before=last_fate == _COULD_NOT_START,
+        silenced_its_last_vm=last_fate == _FELL_SILENT,
     )
 
 
@@ -122,10 +133,11 @@ def requeue(server: Server, task: CutOffTask, queue: str, *, silenced_its_vm: bo
     if status == "stopped" or (status == "in_progress" and not _make_draft(server, task.id, reason)):
         # This is refused for a task that has completed meanwhile. A pipeline may wait through this one message.
         server.call("tasks.stopped", task=task.id, status_reason=reason, status_message=runs.NON_RESPONSIVE)
-    mark = f"{task.requeue_number} for {task.id}, last from {task.worker}{_FELL_SILENT * silenced_its_vm}"
+    fate = _COULD_NOT_START if task.never_began else _FELL_SILENT * silenced_its_vm
+    mark = f"{task.requeue_number} for {task.id}, last from {task.worker}{fate}"
     write_requeue_mark(server, task.id, mark + _UNDER_WAY)
     check()
-    _enqueue_first(server, task.id, queue, runs.REQUEUED_REASON)
+    _enqueue(server, task.id, queue, runs.REQUEUED_REASON, first=not task.may_block_its_queue)
     write_requeue_mark(server, task.id, mark)
 
 
@@ -174,13 +186,14 @@ def put_back(server: Server, task: str, queued_at: str, queue: str) -> bool:
         if (row["status"], row["status_changed"]) == ("queued", queued_at):
             # The reason tells the next VM whether earlier requeues still count.
             requeued = row["status_reason"] == runs.REQUEUED_REASON
-            _enqueue_first(server, task, queue, runs.REQUEUED_REASON if requeued else runs.PUT_BACK_REASON)
+            _enqueue(server, task, queue, runs.REQUEUED_REASON if requeued else runs.PUT_BACK_REASON, first=True)
             return True
     return False
 
 
-def _enqueue_first(server: Server, task: str, queue: str, reason: str) -> None:
+def _enqueue(server: Server, task: str, queue: str, reason: str, *, first: bool) -> None:
     server.call("tasks.enqueue", task=task, queue=queue, status_reason=reason)
-    # A worker may have popped it already.
-    with suppress_refusal(NOT_IN_QUEUE):
-        server.call("queues.move_task_to_front", task=task, queue=queue)
+    if first:
+        # A worker may have popped it already.
+        with suppress_refusal(NOT_IN_QUEUE):
+            server.call("queues.move_task_to_front", task=task, queue=queue)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from autoscaler.config import format_duration
 from autoscaler.controller.fleet import Fleet
-from autoscaler.planning.snapshot import Plan
+from autoscaler.planning.snapshot import Plan, Waiting
 from autoscaler.planning.stale import soonest_free
 from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.unresponsive import silence_limit
@@ -31,6 +31,7 @@ class Brake:
         """By spared VM, since when another VM in its place has shown that ClearML can be reached from there."""
         self._outbooted: set[VmKey] = set()
         """Spared VMs whose witness is a new VM. It may have gone since, or been silenced by its first task."""
+        self._made_room: set[str] = set()
 
     def look(self, now: float, last_plan: Plan) -> None:
         """Call it with the fleet's lock held, before each plan."""
@@ -46,12 +47,14 @@ class Brake:
         for pool, vms in unheard.items():
             self._look_at_pool(pool, [vm for vm in vms if 0 < heard_by - vm.heard_at <= AT_ONCE_S], now)
         self._release_witnessed([vm for vms in unheard.values() for vm in vms if vm.spared], now)
-        for pool in unheard.keys() & {entry.pool for entry in last_plan.waiting}:
-            self._make_room_for_a_witness(pool, [vm for vm in unheard[pool] if vm.spared], now)
+        for entry in last_plan.waiting:
+            if entry.pool in unheard and entry.pool not in self._made_room and self._is_full(entry, now):
+                self._make_room_for_a_witness(entry.pool, [vm for vm in unheard[entry.pool] if vm.spared], now)
         spared = dict(Counter(pool for pool, vms in unheard.items() for vm in vms if vm.spared))
         for pool in sorted(self.spared.keys() - spared.keys()):
             fleet.event("brake-released", "silent VMs are removed as usual again", pool=pool)
         self.spared = spared
+        self._made_room &= spared.keys()
 
     def _look_at_pool(self, pool: str, together: list[Vm], now: float) -> None:
         fleet = self._fleet
@@ -90,19 +93,29 @@ class Brake:
                 # Until then, the witness may only be the last to be cut off.
                 vm.spared = now < max(since + WAY_IS_FINE_AFTER_S, vm.heard_at + AT_ONCE_S + QUIET_AFTER_S + 1)
 
+    def _is_full(self, waiting: Waiting, now: float) -> bool:
+        """Whether only the pool's own VMs keep another from being launched: by a `max`, `per_hour` or a quota."""
+        fleet, name = self._fleet, waiting.pool
+        if waiting.code == "budget":
+            return not any(pool == name for pool, _ in fleet.over_budget)
+        if not (pool := fleet.config.pools.get(name)) or waiting.code not in ("at-max", "no-offer"):
+            return False
+        of_machines = sum(pool.max if machine.max is None else machine.max for machine in pool.machines)
+        most = min(fleet.scheduled_max.get(name, pool.max), of_machines)
+        return sum(fleet.pools.name_of(vm) == name for vm in fleet.living()) == most or any(
+            (obstacle.pool, obstacle.kind) == (name, "quota") for obstacle in fleet.rests.obstacles({}, now, 0)
+        )
+
     def _make_room_for_a_witness(self, name: str, spared: list[Vm], now: float) -> None:
         """Tasks wait, and a full pool has no room for a VM that would show whose fault the silence is."""
-        fleet = self._fleet
-        pool, overdue = fleet.config.pools.get(name), [vm for vm in spared if self._is_overdue(vm, now)]
-        if not pool or not overdue or any(vm.key in self._witnessed_since for vm in spared):
+        fleet, overdue = self._fleet, [vm for vm in spared if self._is_overdue(vm, now)]
+        if not overdue or any(vm.key in self._witnessed_since for vm in spared):
             return
-        most = min(
-            fleet.scheduled_max.get(name, pool.max), sum(pool.max if m.max is None else m.max for m in pool.machines)
-        )
         members = [vm for vm in fleet.living() if fleet.pools.name_of(vm) == name]
         silent_since = max(vm.heard_at for vm in overdue)
         # One VM is enough: a real cut must not cost a task for each replacement that fails.
-        if len(members) == most and all(_may_work(vm) and vm.created_at <= silent_since for vm in members):
+        if all(_may_work(vm) and vm.created_at <= silent_since for vm in members):
+            self._made_room.add(name)
             vm = min(overdue, key=soonest_free)
             vm.spared = False
             message = f"the pool is full and tasks wait, so {vm.id} is given up, to see whether a new VM is heard"

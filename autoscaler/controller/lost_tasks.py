@@ -97,7 +97,8 @@ class LostTasks:
                 raise
             else:
                 count = "it never began" if task.never_began else f"{task.requeue_number} of {pool.max_requeues}"
-                fleet.event("task-requeued", f"task {task.id} is back at the front of its queue ({count})", vm=vm)
+                place = "end" if task.may_block_its_queue else "front"
+                fleet.event("task-requeued", f"task {task.id} is back at the {place} of its queue ({count})", vm=vm)
 
     def _ran_on(self, vm: Vm, tasks: list[CutOffTask]) -> list[CutOffTask]:
         worker = f"{self._fleet.config.fleet}:{vm.pool}:{vm.id}:"

@@ -90,4 +90,5 @@ class Stranded:
         if vm.state is VmState.GONE:
             return vm.tasks_settled
         report = vm.report
-        return bool(report and not self._fleet.has_gone_quiet(vm) and all(one.id != task for one in report.tasks))
+        listed = task in vm.runs or (report and any(one.id == task for one in report.tasks))
+        return not (listed or self._fleet.has_gone_quiet(vm))

@@ -27,13 +27,15 @@ class Endings:
                 return WITHDRAWN
             self._tasks.hand_back(claim, runs.RECLAIMED_REASON)
             return HANDED_BACK
-        if not runs.is_run_of(task, claim.worker, claim.started):
+        if claim.superseded or not runs.is_run_of(task, claim.worker, claim.started) or self._has_moved_on(claim, task):
             return WITHDRAWN
         claim.note(task)
         status = str(task["status"])
         explained = claim.aborted or claim.timed_out or claim.restarted or runs.is_cut_off(task)
         if status in ("in_progress", "failed", "stopped") and not (explained or claim.examined):
             self._examine(claim, agent_died=status == "in_progress")
+            # That can take half a minute, in which the task's user may have acted.
+            return self.settle(claim)
         if reason := _vm_fault(claim, task):
             self._tasks.hand_back(claim, reason)
             return HANDED_BACK
@@ -43,6 +45,12 @@ class Endings:
         cause = claim.cause or f"clearml-agent on {claim.worker} ended before the task was settled"
         self._tasks.end(claim, status, cause)
         return status
+
+    def _has_moved_on(self, claim: Claim, task: runs.Row) -> bool:
+        """An agent that ends its run for a reset reports once more, and so puts its name on the task's next run."""
+        if task["status"] != "in_progress" or task.get("started") == claim.started or runs.is_cut_off(task):
+            return False
+        return not (claim.restarted or self._runner.post_mortem(claim).exit_status)
 
     def _examine(self, claim: Claim, *, agent_died: bool) -> None:
         found = self._runner.post_mortem(claim) if claim.pid else PostMortem(unfit=claim.unfit)

@@ -19,6 +19,8 @@ from autoscaler_node.tasks import Tasks
 LAST_WORDS_S = 5
 CALLBACK_SHARE = 2 / 3
 CALLBACK_POLL_S = 0.5
+# In place of the frozen agent's reports, and as a callback that marks its task started wipes out the request.
+ASK_AGAIN_S = 20
 
 
 class Runner(Protocol):
@@ -41,7 +43,7 @@ class Interruption:
         self._callbacks_until = clock() + grace * CALLBACK_SHARE
         self._ends_at = clock() + grace
         self._look_at: dict[str, float] = {}
-        self._asked: set[str] = set()
+        self._ask_at: dict[str, float] = {}
         self._signalled: set[str] = set()
 
     def advance(self, claim: Claim) -> bool:
@@ -62,9 +64,9 @@ class Interruption:
         # The callback goes first, as some frameworks answer SIGTERM by leaving at once.
         waits = False
         with contextlib.suppress(ApiError):
-            if claim.run not in self._asked:
+            if claim.run not in self._ask_at or self._clock() >= self._ask_at[claim.run]:
                 self._tasks.ask_to_stop(claim)
-                self._asked.add(claim.run)
+                self._ask_at[claim.run] = self._clock() + ASK_AGAIN_S
             waits = claim.run not in self._signalled and self._tasks.awaits_abort_callback(claim)
         if claim.run not in self._signalled and (not waits or self._clock() >= self._callbacks_until):
             self._signalled.add(claim.run)

@@ -11,9 +11,7 @@ from autoscaler_node.journal import Claim
 from autoscaler_node.tasks import Tasks
 
 LOOK_EVERY_S = 10
-# Where our mends do not reach them, the agent and the SDK wipe out an abort as they start.
-EAGER_LOOK_S = 1
-EAGER_FOR_S = 120
+LOOK_SOON_S = 1
 
 log = logging.getLogger("supervisor")
 
@@ -25,11 +23,11 @@ class RunWatch:
         self.look_at = -math.inf
 
     def look_soon(self) -> None:
-        self.look_at = self._clock() + EAGER_LOOK_S
+        self.look_at = self._clock() + LOOK_SOON_S
 
     def look(self, claims: list[Claim]) -> None:
         """Notes on each claim what it finds. Call it at `look_at`."""
-        now, tasks, pause = self._clock(), self._tasks.statuses(claims), LOOK_EVERY_S
+        now, tasks = self._clock(), self._tasks.statuses(claims)
         for claim in claims:
             task = tasks.get(claim.task, {})
             if runs.predates(task, claim.started, claim.began):
@@ -37,15 +35,14 @@ class RunWatch:
                 self._tasks.reclaim(claim)
             elif runs.is_run_of(task, claim.worker, claim.started):
                 self._follow(claim, task)
-                if task["status_reason"].startswith(runs.TAKEN_REASON) and now - claim.popped_at < EAGER_FOR_S:
-                    pause = EAGER_LOOK_S
             elif runs.is_superseded(task, claim.worker, claim.began):
                 log.warning("task %s has been started again by %s", claim.task, task.get("last_worker"))
                 claim.superseded = True
-        self.look_at = now + pause
+        self.look_at = now + LOOK_EVERY_S
 
     def _follow(self, claim: Claim, task: runs.Row) -> None:
         claim.note(task)
-        if claim.aborted and task["status"] == "in_progress" and not runs.is_aborted(task):
+        is_this_run = task["status"] == "in_progress" and task.get("started") == claim.started
+        if claim.aborted and is_this_run and not runs.is_aborted(task):
             log.info("the abort of task %s was wiped out, and is sent again", claim.task)
             self._tasks.abort(claim)

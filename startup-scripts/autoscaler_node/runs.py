@@ -33,6 +33,8 @@ REQUEUES = "autoscaler_requeues"
 """The user property that counts a task's requeues. User properties can be written whatever the task's status."""
 REPORTS_WITHIN_S = 60
 """An agent reports every 30 s."""
+LAST_REPORT_S = 10
+"""It reports once more just after it has ended its task."""
 
 
 def is_run_of(task: Row, worker: str, started: str = "") -> bool:
@@ -49,11 +51,15 @@ def is_run_of(task: Row, worker: str, started: str = "") -> bool:
 
 def _is_reopened(task: Row) -> bool:
     """It was started after it had ended, or long after its worker's last report. This holds on old servers too."""
-    if task["status"] != "in_progress" or not _reported(task):
+    if task["status"] != "in_progress" or is_aborted(task) or task["status_changed"] <= _reported(task):
         return False
-    unreported = datetime.fromisoformat(task["status_changed"]) - datetime.fromisoformat(_reported(task))
-    is_late = unreported.total_seconds() > REPORTS_WITHIN_S and not is_aborted(task)
-    return is_late or (task.get("completed") or "") > _reported(task)
+    if not _reported(task) or _seconds(_reported(task), task["status_changed"]) > REPORTS_WITHIN_S:
+        return True
+    return bool(task.get("completed")) and _seconds(task["completed"], _reported(task)) < LAST_REPORT_S
+
+
+def _seconds(since: str, until: str) -> float:
+    return (datetime.fromisoformat(until) - datetime.fromisoformat(since)).total_seconds()
 
 
 def _reported(task: Row) -> str:

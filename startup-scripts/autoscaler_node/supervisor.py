@@ -200,13 +200,16 @@ class Supervisor:
                 return False
             log.warning("%s; this VM takes no more tasks", error)
             self._journal.closing = True
+        else:
+            self._stuck_since.pop(claim.run, None)
         return True
 
     def _settle(self, claim: Claim) -> None:
         journal = self._journal
         status = CUT_OFF if self._interruption else self._endings.settle(claim)
         log.info("task %s ended: %s", claim.task, status)
-        if status == HANDED_BACK:
+        # A run that would not die may still be at work, so the controller requeues its task once this VM is gone.
+        if status == HANDED_BACK and claim.run not in self._stuck_since:
             self._note_handed_back([claim.task])
         if status in (HANDED_BACK, CUT_OFF):
             journal.cut_off[claim.task] = claim.describe()
@@ -216,7 +219,6 @@ class Supervisor:
             self._conclude(claim)
         self._tasks.note_agent_ended(claim)
         self._record.note_outcome(claim, status)
-        self._stuck_since.pop(claim.run, None)
         journal.finished += 1
         self._release(claim)
 

@@ -115,7 +115,7 @@ class Tasks:
         claim.note_start(self.status(claim))
 
     def abort(self, claim: Claim) -> None:
-        self._api.call("tasks.stop", task=claim.task, status_reason="aborted while it was starting")
+        self._api.call("tasks.stop", task=claim.task, status_reason="it was aborted, and then marked as started")
 
     def end(self, claim: Claim, status: str, reason: str) -> None:
         self._api.call(f"tasks.{status}", task=claim.task, status_reason=reason)
@@ -141,6 +141,7 @@ class Tasks:
             # Its user's own request must stay, so that the task is not put back.
             if task.get("status_message") != "stopping":
                 self._api.call("tasks.stop", task=claim.task, status_reason=f"{runs.CUT_OFF_REASON} is about to end")
+            self.confirm_run(claim)
 
     def awaits_abort_callback(self, claim: Claim) -> bool:
         runtime = self.status(claim, "runtime").get("runtime") or {}

@@ -12,8 +12,10 @@ def cut_off(nodes):
         node.way.cuts = 1
 
 
-def test_tasks_that_freeze_every_vm_are_failed_and_hold_up_no_other_for_long(make_model):
-    model = make_model(**LIMITS, max=2)
+@pytest.mark.parametrize("limit", [{"max": 2}, {"max": 8, "budget": {"per_hour": 2}}], ids=["max", "per_hour"])
+def test_tasks_that_freeze_every_vm_are_failed_and_hold_up_no_other_for_long(make_model, limit):
+    model = make_model(**LIMITS, **limit, machines=[{"cloud": "aws", "type": "g5.xlarge", "price_per_hour": 1}])
+    model.referee.excuse_waits(float("inf"))
     freezers = model.enqueue(2, seconds=100_000)
     for task in freezers:
         task.freezes_vm_after_s = 30

@@ -214,17 +214,14 @@ def test_abort_under_a_silent_vm_is_final_before_the_watchdog_can_write_over_it(
     assert (model.server.task(task.id)["status"], len(task.executions)) == ("stopped", 1)
 
 
-@pytest.mark.parametrize("after_s", [2, 30])
-def test_abort_that_the_sdk_wipes_out_is_sent_again(make_model, after_s):
+def test_abort_that_its_callback_wipes_out_is_sent_again(make_model):
     model = make_model()
-    [task] = model.enqueue(seconds=1000)
-    task.setup_s = 60
-    model.run_until(lambda: task.running)
+    [task] = model.busy_vms(1)
     [agent] = task.running
-    model.run(after_s)
+    model.run(30)
     agent.frozen = True
     model.server.call("tasks.stop", task=task.id)
-    model.run(1.5)
+    model.run(11)
     model.server.call("tasks.started", task=task.id)
     agent.frozen = False
     model.run(20)
@@ -312,3 +309,40 @@ def test_requeued_run_is_not_started_again_from_a_backup_of_its_requeue(make_mod
     model.run(60)
     task.running[0].frozen = False
     assert (most_copies(model, task, lambda: task.completed), len(task.executions)) == (1, 2)
+
+
+def test_last_report_of_an_old_runs_agent_does_not_make_the_next_run_its_vms(make_model):
+    model = make_model()
+    [task] = model.busy_vms(1)
+    model.run(30)
+    [agent] = task.running
+    model.server.call("tasks.reset", task=task.id, force=True)
+    model.server.call("tasks.started", task=task.id)
+    model.server.call("workers.status_report", worker=agent.worker, task=task.id, timestamp=0)
+    agent.die(0, "DONE")
+    model.run(10)
+    assert model.server.task(task.id)["status"] == "in_progress"
+
+
+def test_task_reopened_just_after_its_agents_last_report_is_left_alone(make_model, any_server):
+    model = make_model(max=2, idle_timeout="0s")
+    [first], [second] = model.enqueue(), model.enqueue(seconds=2000)
+    model.run_until(lambda: first.completed)
+    model.server.call("workers.status_report", worker=first.executions[0].worker, task=first.id, timestamp=0)
+    model.run(20)
+    model.server.call("tasks.started", task=first.id, force=True)
+    lose_vm_under(model, second)
+    model.run(450)
+    assert (model.server.task(first.id)["status"], len(first.executions)) == ("in_progress", 1)
+
+
+def test_preempted_task_whose_checkpoint_marks_it_started_is_requeued(make_model):
+    model = make_model()
+    [task] = model.busy_vms(1)
+    model.run(30)
+    node = node_of(model, task)
+    node.terminate_script = lambda claim: None
+    node.give_notice(120)
+    model.run(110)
+    model.server.call("tasks.started", task=task.id, force=True)
+    model.run_until(lambda: len(task.executions) == 2, 100)

@@ -4,6 +4,7 @@ import pytest
 
 from autoscaler.clearml.messages import Control
 from autoscaler.simulation.node import AgentFault
+from autoscaler_node.post_mortem import PostMortem
 
 
 def console(model, task):
@@ -74,3 +75,43 @@ def test_vm_pops_only_the_tasks_that_it_may_and_only_from_the_head(make_model, o
     model.board.write_control(node.mailbox_id, Control(admit=True, only_tasks=allowed))
     model.run(90)
     assert [number for number, task in enumerate(tasks) if task.completed] == runs
+
+
+def test_abort_during_the_post_mortem_stands(make_model):
+    def post_mortem(claim):
+        model.server.call("tasks.stop", task=claim.task)
+        return PostMortem(exit_status=1, unfit="it cannot load its settings")
+
+    model = make_model()
+    node = model.idle_vm()
+    node.agent_fault, node.post_mortem = AgentFault.DIES, post_mortem
+    [task] = model.enqueue()
+    model.run(100)
+    assert (model.server.task(task.id)["status"], len(task.executions)) == ("stopped", 1)
+
+
+def test_task_that_no_vm_can_start_lets_the_next_one_by(make_model):
+    model = make_model(max=1)
+    [bad], [good] = model.enqueue(), model.enqueue()
+    model.referee.excuse_waits(float("inf"))
+
+    def good_one_is_done():
+        for execution in bad.running:
+            execution.unfit = "it is taken for the VM's fault"
+        return good.completed
+
+    model.run_until(good_one_is_done)
+    assert len(bad.executions) <= 3
+
+
+def test_task_whose_container_may_live_on_is_requeued_only_once_its_vm_is_gone(make_model):
+    model = make_model(machines=[{"cloud": "aws", "type": "g5.xlarge", "slots": 2}])
+    stuck, neighbour = model.busy_vms(2, seconds=700)
+    [node] = model.nodes.values()
+    node.cannot_kill = node.disk_full = True
+    stuck.running[0].die()
+    model.run(3)
+    node.disk_full = False
+    model.run_until(lambda: len(stuck.executions) == 2, 1000)
+    assert neighbour.completed
+    assert node.box.ended_at < stuck.executions[1].started_at

@@ -188,6 +188,6 @@ task.mark_started(force=True)
 print(repr(task.get_status_message()[1]), flush=True)
 os._exit(0)
 """
-    variables = environment | {"CLEARML_TASK_ID": task, "PYTHONPATH": str(tmp_path)}
+    variables = environment | {"CLEARML_TASK_ID": task, sitecustomize.TASK_VARIABLE: task, "PYTHONPATH": str(tmp_path)}
     output = run_python(variables, "-c", source)
     assert output.splitlines()[-2:] == ["stopping", "''"]

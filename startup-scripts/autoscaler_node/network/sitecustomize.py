@@ -90,7 +90,7 @@ def _skip_start_in_init(task_class: "Any") -> None:
     started = task_class.started
 
     def unless_in_init(task: "Any", *arguments: "Any", **options: "Any") -> "Any":
-        if sys._getframe(1).f_code.co_name == "init" and task.id == os.environ.get("CLEARML_TASK_ID"):
+        if sys._getframe(1).f_code.co_name == "init" and task.id == os.environ.get(TASK_VARIABLE):
             return None
         return started(task, *arguments, **options)
 
@@ -124,9 +124,8 @@ if __name__ == "sitecustomize":
         _patch_sockets(*map(int, os.environ[TIMING_VARIABLE].split(",")))
     except Exception:
         pass
-    if os.environ.get("CLEARML_TASK_ID"):
-        sys.meta_path.insert(0, _AfterImport("clearml.task", "Task", "started", _skip_start_in_init))
     if os.environ.get(TASK_VARIABLE):
+        sys.meta_path.insert(0, _AfterImport("clearml.task", "Task", "started", _skip_start_in_init))
         _SESSION = "clearml_agent.backend_api.session.session"
         sys.meta_path.insert(0, _AfterImport(_SESSION, "Session", "send_request", _ping_in_place_of_start))
     _hand_over()
