@@ -134,9 +134,8 @@ class Boot:
 def _in_docker_arguments(config: Config, words: list[str]) -> dict[str, str]:
     used = {name: config.variables.get(name, "") for name in names_in(" ".join(config.written.get(tuple(words), ())))}
     # Where a variable stands for whole options, a secret is what one of them gives the container.
-    if options := [value for value in used.values() if value.lstrip().startswith("-")]:
-        given = (one.value.partition("=") for one in parse(words) if one.flag == "--env")
-        used |= {name: value for name, _, value in given if any(f"{name}=" in text for text in options)}
+    given = (one.value.partition("=") for one in parse(words) if one.flag == "--env")
+    used |= {name: value for name, _, value in given if any(f"{name}=" in text for text in used.values())}
     return {name: value for name, value in used.items() if value and any(value in word for word in words)}
 
 

@@ -28,10 +28,9 @@ def read_arguments(value: Any, key: Key, environ: Mapping[str, str], report: Rep
             is_line = not is_list or _is_line(item.strip())
             for word in split(item) if is_line else [item]:
                 expanded = expand(word, key, environ, report)
-                # A variable may also stand for whole options.
-                is_options = re.fullmatch(r"\$\{\w+\}", word) and (
-                    _is_line(expanded) if is_list else not expanded or expanded.lstrip().startswith("-")
-                )
+                # A variable may also stand for several words, unless it is in quotes or is a NAME=value's value.
+                is_bare = "${" in word and "=" not in word and word in item.split()
+                is_options = is_bare and (is_line or _is_line(expanded))
                 written.append(word)
                 words += split(expanded) if is_options else [expanded]
     except ValueError as error:

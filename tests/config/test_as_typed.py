@@ -33,6 +33,21 @@ def test_dockers_arguments_are_the_words_that_were_meant(load, arguments, words)
     assert load(with_arguments(arguments)).pools["gpu"].agent.docker.arguments == words
 
 
+@pytest.mark.parametrize(
+    ("arguments", "value", "words"),
+    [
+        ("-v ${V}", "/a:/b -v /c:/d", ["-v", "/a:/b", "-v", "/c:/d"]),
+        ("${V}${V}", "--rm ", ["--rm", "--rm"]),
+        ("--rm${V}", " --init", ["--rm", "--init"]),
+        ('--entrypoint "${V}" --rm', "", ["--entrypoint", "", "--rm"]),
+        ('--health-cmd "${V}"', "-x y", ["--health-cmd", "-x y"]),
+        ("-e A=${V}", "-a -b", ["-e", "A=-a -b"]),
+    ],
+)
+def test_a_variable_among_dockers_arguments_is_split_unless_it_is_quoted_or_assigned(load, arguments, value, words):
+    assert load(with_arguments(arguments), V=value).pools["gpu"].agent.docker.arguments == words
+
+
 @pytest.mark.parametrize("arguments", ["docker run --rm", '["-e A=b c"]', "--ipc=host ubuntu"])
 def test_a_word_that_docker_would_take_for_the_image_is_refused(mistake, arguments):
     assert "Docker would take it for the image" in mistake(with_arguments(arguments))

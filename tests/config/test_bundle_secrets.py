@@ -107,6 +107,11 @@ def test_a_variable_can_stand_for_whole_options(load):
     assert "planted" not in all_that_is_shown(boot)
 
 
+def test_a_secret_is_known_as_one_where_a_variable_names_it_too(load):
+    boot = boot_of(load(pool_with('agent: {docker: {image: a, arguments: "-e ${V}"}}'), V="A=planted -e B=c"))
+    assert parameters_of(boot)["variables"] == {"A": "planted", "B": "c"}
+
+
 @pytest.mark.parametrize(
     ("setting", "variables"),
     [
