@@ -15,7 +15,7 @@ _SHAPES = [
     re.compile(shape, re.VERBOSE)
     for shape in (
         r"https?:// ( [\w-]{16,} ) (?: :x-oauth-basic | : )? @",
-        r""":// [^\s/:@]* : (?! \$\{\w+\}@ | \$\w+@ | ["']+\$ | x-oauth-basic@ ) ( [^\s/]+ ) @""",
+        r""":// [^\s/:@]* : (?! \$\{\w+\}@ | \$\w+@ | ["']+\$ | x-oauth-basic@ ) ( [^\s/]+ ) @ (?!sha256:)""",
         r"[?&] (?: sig | X-Amz-Signature ) = ( [\w%+/=-]+ )",
         r"""( -----BEGIN [A-Z ]* PRIVATE[ ]KEY (?s: .*? -----END [A-Z ]+ ----- | [^"']* ) )""",
         r"\b ( LS0tLS1CRUdJTi [\w+/=]+ )",  # The same in base64.
@@ -23,13 +23,14 @@ _SHAPES = [
         r"\b ( (?: gh[pousr]_ | github_pat_ | glpat- | xox[bp]- | tskey- ) [\w-]{16,} )",
         r"\b ( eyJ [\w-]{8,} \. [\w-]{8,} \. [\w-]+ | AIza [\w-]{35} | pypi-AgE [\w-]{16,} )",
         r"\b ( (?: dckr_pat_ | nvapi- | npm_ (?=[A-Za-z0-9]{36}) ) [\w-]{16,} )",
-        r"https?:// [^\s/]+ /t/ ( [\w-]{8,} ) /",  # A conda channel's token.
+        r"https?:// [^\s/]+ /t/ ( [\w-]{8,} ) / (?!\d+\b)",  # A conda channel's token, and not a forum's topic.
         r"hooks\.slack\.com/services/ ( [\w/]+ )",
         r"(?: \b Bearer | Authorization: [ ]* (?:Basic|token) ) [ ]+ ( [\w.~+/=-]+ )",
         r"""\b echo [ ]+ (?:-n[ ]+)? ["']? ( [^\s"'$`-] [^\s"']* ) ["']? [ ]* \| [^\n|]{0,200} --password-stdin""",
         r"""\b echo [ ]+ ["']? (?:[\w.-]+:){1,2} ( [\w/+=-]+ ) ["']? [ ]* > [^\n]{0,200} passwd-s3fs""",
         r"""\b echo [ ]+ ["']? [\w.-]+ : ( [^\s"'$`] [^\s"']* ) ["']? [ ]* \| [ ]* (?:sudo[ ]+)? chpasswd""",
-        r"""\b curl \b .{0,200}? [ ] (?:-u|--user) [ ]* ["']? [^\s:]+ : ( [^\s"'$`] [^\s"']* )""",
+        r"""\b curl \b (?: (?! && | ;[ ] | [ ]\| ) . ){0,200}?
+            [ ] (?:-u|--user) [ ]* ["']? [^\s:]+ : ( [^\s"'$`] [^\s"']* )""",
     )
 ]
 _NAMED = re.compile(
@@ -55,9 +56,15 @@ _CODE = re.compile(r"[\w.]+[(\[].*")
 _WEAK_NAME = re.compile(
     r"(?i)--secret|(?!.*(api|access|account|private|secret|storage)[_-]?key$).*(key|auth|pat|sas|pwd)"
 )
-_PUBLIC_NAME = re.compile(r"(?i).*(gpg|recv|signing|cache|host)[_-]?key")
+_PUBLIC_NAME = re.compile(r"(?i).*(gpg|apt|kms|recv|signing|cache|host)[_-]?key")
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?!.*\.[a-z]{2,4}$)[\w+/=.-]{16,}")
-_BEFORE_A_SETTING = re.compile(r"""(^[ \t-]*|[{,.][ \t]*|(-H|--header)[ =]*["']|//\S*:)$""")
+# Such as datasets/v2 or llama-3-8b. In a generated key, digits and capitals stand anywhere.
+_WORD = r"[A-Z]?+[a-z]*+\d*+[a-z]*+"
+_WORDS = re.compile(rf"{_WORD}(?:[/_.:>-]{_WORD})++")
+# A path, a pattern, a file's name or a placeholder.
+_STANDS_FOR_ONE = re.compile(r"[./].*|\[\w+\]|id_(rsa|ecdsa|ed25519)|[\w-]+\.(txt|json|pem|key)|[xX]{3,}")
+_BEFORE_A_HEADER = re.compile(r"""(-H|--header)[ =]*["']?$""")
+_BEFORE_A_SETTING = re.compile(rf"(^[ \t-]*|[{{,.][ \t]*|//\S*:)$|{_BEFORE_A_HEADER.pattern}")
 
 
 def is_secret_name(name: str) -> bool:
@@ -83,7 +90,7 @@ def named_secrets(text: str) -> Iterator[re.Match[str]]:
 
 def is_opaque(value: str) -> bool:
     """As a generated key is."""
-    return bool(_OPAQUE.fullmatch(value))
+    return bool(_OPAQUE.fullmatch(value)) and not _WORDS.fullmatch(value)
 
 
 def credential_lines(text: str) -> list[int]:
@@ -102,7 +109,8 @@ def _is_credential(text: str, start: int, end: int) -> bool:
     if value.startswith("LS0tLS1CRUdJTi"):
         return b"PRIVATE" in b64decode(re.sub(r"[^A-Za-z0-9]", "A", value[:48]).ljust(48, "A"))
     is_prose = text.endswith("Bearer ", 0, start) and not text.endswith(": Bearer ", 0, start) and not is_opaque(value)
-    return not (is_prose or _NOT_TEXT.fullmatch(value))
+    is_user = text.endswith("://", 0, start) and _WORDS.fullmatch(value)
+    return not (is_prose or is_user or _NOT_TEXT.fullmatch(value))
 
 
 def _is_assigned_credential(match: re.Match[str]) -> bool:
@@ -110,7 +118,32 @@ def _is_assigned_credential(match: re.Match[str]) -> bool:
     before = match.string[max(match.start() - 200, 0) : match.start()].rpartition("\n")[2]
     if _NOT_TEXT.fullmatch(value) or before.endswith(("$", "${")) or _PUBLIC_NAME.fullmatch(name):
         return False
-    if not match["quote"] and (_CODE.fullmatch(value) or value.rstrip(")").lower() == name.lower()):
+    if not match["quote"] and _is_code(match, name, before):
         return False
-    is_prose = re.fullmatch(r"[\w-]+:\s*", match[0]) and not _BEFORE_A_SETTING.search(before)
-    return is_opaque(value) if is_prose or _WEAK_NAME.fullmatch(name) else True
+    if is_opaque(value):
+        return True
+    # With no space after its colon it is an image's tag or the like, unless it is a header.
+    setting = _BEFORE_A_SETTING if match[0][-1:].isspace() or match["quote"] else _BEFORE_A_HEADER
+    is_prose = re.fullmatch(r"[\w-]+:\s*", match[0]) and not setting.search(before)
+    return not (is_prose or _WEAK_NAME.fullmatch(name) or _names_one(name, value.rstrip(";"), match.string))
+
+
+def _is_code(match: re.Match[str], name: str, before: str) -> bool:
+    value = match["value"]
+    return bool(
+        _CODE.fullmatch(value)
+        or value.rstrip(")").lower() == name.lower()
+        or re.fullmatch(r"[\w-]+= +", match[0])  # To a shell, the value is empty.
+        or (re.search(r"\w\([^()\"']*$", before) and re.match(r"[a-z_]+(\)|$)", value))  # A keyword argument.
+        or (not match["name"] and "_" in name and is_secret_name(value))  # A list of variables.
+    )
+
+
+def _names_one(name: str, value: str, text: str) -> bool:
+    """Whether the value says where a secret is, or counts something."""
+    return bool(
+        _STANDS_FOR_ONE.fullmatch(value)
+        or ("/" in value and _WORDS.fullmatch(value))
+        or (re.fullmatch(r"\d{1,6}", value) and "passw" not in name.lower())
+        or re.search(rf"""--(secret-id|secret-name|secret|name)[ =]+"?\$\{{?{re.escape(name)}\b""", text)
+    )

@@ -147,6 +147,11 @@ def test_a_commits_hash_can_be_an_images_tag(load):
         f"WANDB_KEY={OPAQUE}",
         "mount -t cifs //a/b /mnt -o user=bot,password=planted",
         """echo '{"client_secret": "planted"}' >/etc/a.json""",
+        "DB_PASSWORD=my-planted-words",
+        "DB_PASSWORD=1234",
+        "AWS_SECRET_ACCESS_KEY=/K7planted/MDENG/bPxRfiCY3XAMPL",
+        "WANDB_KEY=0b9c1f2e-7d4a-4c1b-9e3f-5a6b7c8d9e0f",
+        "curl 'https://acme.test/?a=1&b=2' -u bot:planted",
         "  password: planted",
         "echo '-----BEGIN OPENSSH PRIVATE KEY-----' >id",
         "echo LS0tLS1CRUdJTiBSU0EgUFJJVkFURSBLRVktLS0tLQo= | base64 -d >id",
@@ -177,6 +182,37 @@ python -c 'token = os.environ["T"]; login(token=token)'
 echo LS0tLS1CRUdJTiBDRVJUSUZJQ0FURS0tLS0tCg== | base64 -d >ca.crt
 """
     assert script in load(with_script(script)).pools["gpu"].agent.init_script
+
+
+def test_names_paths_and_patterns_in_a_script_are_no_credentials(load):
+    script = """\
+HF_SECRET=prod/clearml/hf-token; DB_PASSWORD=ssm:/prod/db/password
+SECRET="my-app-secret"; aws secretsmanager get-secret-value --secret-id "$SECRET"
+KEY=datasets/v2/train-00001.parquet; MODEL_KEY=llama-3-8b-instruct
+SSH_KEY="ecdsa-sha2-nistp256 AAAAE2VjZHNhLXNoYTItbmlzdHAyNTY me"
+APT_KEY=EB693B3035CD5710E231E123A4B469963BF863CC; KMS_KEY=1234abcd-12ab-34cd-56ef-1234567890ab
+TOKEN=../token; TOKEN=/Data/token.txt; PRIVATE_KEY=id_ed25519; PRIVATE_KEY=server.key
+export MAX_TOKEN=4096 PAD_TOKEN="[PAD]"; pass=2
+TOKEN= ; jupyter lab --ServerApp.token= --ip 0.0.0.0
+git clone https://acme-corporation-ml@dev.azure.com/acme-corporation-ml/p/_git/r
+skopeo inspect docker://ubuntu:22.04@sha256:9f86d081884c7d659a2feaa0c55ad015
+curl -fsSL https://acme.test/a.sh | sh && docker run -u 1000:1000 a
+# See https://forums.developer.nvidia.com/t/nvidia-smi-has-failed/197141, and set HF_TOKEN=... in agent.env.
+# Usage: HF_TOKEN=xxx ./run
+wandb login 2>/dev/null
+sed -i "s|^token=.*|token=$T|" a.conf; awk -F= '/^TOKEN=/{print $2}' .env; jq '{token: .access_token}' a.json
+aws sts assume-role --query 'Credentials.{secret:SecretAccessKey,token:SessionToken}'
+python3 -c "login(token=hf_token); connect(user=u, password=pw)"
+local access_key_id secret_access_key session_token
+"""
+    assert script in load(with_script(script)).pools["gpu"].agent.init_script
+
+
+def test_names_of_images_queues_and_buckets_are_no_credentials(load):
+    text = pool_with(
+        'agent: {docker: {image: "acme/auth:1.2.3-cuda12.1-ubuntu22"}, conda: {channels: ["https://acme.test/${B}"]}}'
+    )
+    assert load(text.replace("[train]", "['first-pass:a100']"), B="acme-datasets-eu-west-1").warnings == ()
 
 
 @pytest.mark.parametrize(
