@@ -14,8 +14,11 @@ Written = dict[str | tuple[str, ...], Any]
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{\$\}|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 _SECRET_KEY = re.compile(r"secret|pass|token|access_key|ssh_key|proxy|package_index")
-_UNBRACED = re.compile(r"(?<!\$)\$([A-Za-z_][A-Za-z0-9_]*)")
-_OTHER_SYNTAX = re.compile(r"\$\(.+\)|\$env:\w+|%[A-Z][A-Z_0-9]{2,}%|\{\{.+\}\}")
+# The dynamic linker expands $ORIGIN, $LIB and $PLATFORM by itself.
+_UNBRACED = re.compile(r"(?<!\$)\$(?!(?:ORIGIN|LIB|PLATFORM)\b)([A-Za-z_][A-Za-z0-9_]*)")
+# Around a variable in a path or an address there is none of this.
+_OF_A_PASSWORD = re.compile(r"[!#^*]|^\$\w+\$.*\$")
+_OTHER_SYNTAX = re.compile(r"\$\(.+\)|\$env:\w+|%[A-Z][A-Z_0-9]{2,}%|\{\{[^{}]+\}\}")
 _LITERAL = "write a variable as ${NAME}, and a literal $ as ${$}"
 
 
@@ -62,11 +65,13 @@ def _mistaken_syntax(text: str, key: Key, environ: Mapping[str, str]) -> str | N
         # Longer text may well be for a shell, unlike `Bearer $TOKEN`.
         if len(text.split(maxsplit=2)) > 2 and not is_secret_name(name):
             continue
-        is_word = not text[: match.start()][-1:].isalnum()
+        is_word = not (text[: match.start()][-1:].isalnum() or _OF_A_PASSWORD.search(text))
         if name in environ and (is_whole or (len(name) > 2 and not is_providers)):
             return f"${name} would be taken as it stands, and not for the variable"
         is_capitals = len(name) > 2 and name.isupper()
-        if (is_whole and (is_capitals or holds_secret(key))) or (is_word and is_capitals and not is_providers):
+        # Azure has names such as $web and $Default.
+        is_secret = any(map(is_secret_name, (name, str(key[-1])))) if "env" in key[2:-1] else holds_secret(key)
+        if (is_whole and (is_capitals or is_secret)) or (is_word and is_capitals and not is_providers):
             return "this looks like a variable without its braces, and would be taken as it stands"
     if holds_secret(key) and _OTHER_SYNTAX.fullmatch(text.strip()):
         return "this looks like another program's variable or command, and would be taken as it stands"

@@ -131,6 +131,25 @@ def test_a_password_with_a_dollar_is_taken_as_it_stands(load, password):
     )
 
 
+@pytest.mark.parametrize(
+    "value",
+    ["/usr/$LIB/libtcmalloc.so", "-Wl,-rpath,$ORIGIN", "Xy7!$KQ9#mZ", "$6$salt.$ABC/DEF", "$web", "{{a}} {{b}}"],
+)
+def test_a_dollar_that_is_not_for_a_shell_is_taken_as_it_stands(load, value):
+    env = load(pool_with(f"agent: {{env: {{A: '{value}'}}}}")).pools["gpu"].agent.env
+    assert env["A"].get_secret_value() == value
+
+
+def test_the_user_name_of_nvidias_registry_is_no_variable(load):
+    text = pool_with("agent: {docker: {image: a, registries: [{host: nvcr.io, user: $oauthtoken, password: b}]}}")
+    assert load(text).warnings == ()
+
+
+@pytest.mark.parametrize("entry", ["A: $wandb_key", "DB_PASSWORD: $planted", "A: $DATA/runs", "A: a:$DATA"])
+def test_a_variable_without_braces_is_refused_though_it_is_unset(mistake, entry):
+    assert "without its braces" in mistake(pool_with(f"agent:\n  env:\n    {entry}"))
+
+
 @pytest.mark.parametrize("text", ["$HOME", "$${A}", "${$}", "$$A $B", "a$$${HOME}$HOME", "$(a)"])
 def test_any_text_can_be_escaped(load, text):
     env = load(pool_with(f"agent: {{env: {{A: '{escaped(text)}'}}}}")).pools["gpu"].agent.env
