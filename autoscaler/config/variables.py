@@ -19,6 +19,7 @@ _UNBRACED = re.compile(r"(?<!\$)\$(?!(?:ORIGIN|LIB|PLATFORM)\b)([A-Za-z_][A-Za-z
 # Around a variable in a path or an address there is none of this.
 _OF_A_PASSWORD = re.compile(r"[!#^*]|^\$\w+\$.*\$")
 _OTHER_SYNTAX = re.compile(r"\$\(.+\)|\$env:\w+|%[A-Z][A-Z_0-9]{2,}%|\{\{[^{}]+\}\}")
+_OF_THE_VM = re.compile(r"HOME|USER|PWD|HOSTNAME|(\w+_LIBRARY_|PYTHON)?PATH")
 _LITERAL = "write a variable as ${NAME}, and a literal $ as ${$}"
 
 
@@ -52,7 +53,7 @@ def expand(text: str, key: Key, environ: Mapping[str, str], report: Report) -> s
         return match[0]
 
     if problem := _mistaken_syntax(text, key, environ):
-        report.refuse(key, f"{problem}: {_LITERAL}")
+        report.refuse(key, problem)
     return _REFERENCE.sub(replace, text)
 
 
@@ -65,16 +66,21 @@ def _mistaken_syntax(text: str, key: Key, environ: Mapping[str, str]) -> str | N
         # Longer text may well be for a shell, unlike `Bearer $TOKEN`.
         if len(text.split(maxsplit=2)) > 2 and not is_secret_name(name):
             continue
+        if "agent" in key and {"env", "arguments"} & {*key} and _OF_THE_VM.fullmatch(name):
+            return (
+                f"${name} would be taken as it stands, and ${{{name}}} would be this machine's and not the VM's: "
+                "write out the VM's value, or a literal $ as ${$}"
+            )
         is_word = not (text[: match.start()][-1:].isalnum() or _OF_A_PASSWORD.search(text))
         if name in environ and (is_whole or (len(name) > 2 and not is_providers)):
-            return f"${name} would be taken as it stands, and not for the variable"
+            return f"${name} would be taken as it stands, and not for the variable: {_LITERAL}"
         is_capitals = len(name) > 2 and name.isupper()
         # Azure has names such as $web and $Default.
         is_secret = any(map(is_secret_name, (name, str(key[-1])))) if "env" in key[2:-1] else holds_secret(key)
         if (is_whole and (is_capitals or is_secret)) or (is_word and is_capitals and not is_providers):
-            return "this looks like a variable without its braces, and would be taken as it stands"
+            return f"this looks like a variable without its braces, and would be taken as it stands: {_LITERAL}"
     if holds_secret(key) and _OTHER_SYNTAX.fullmatch(text.strip()):
-        return "this looks like another program's variable or command, and would be taken as it stands"
+        return f"this looks like another program's variable or command, and would be taken as it stands: {_LITERAL}"
     return None
 
 

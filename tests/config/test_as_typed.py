@@ -150,6 +150,18 @@ def test_a_variable_without_braces_is_refused_though_it_is_unset(mistake, entry)
     assert "without its braces" in mistake(pool_with(f"agent:\n  env:\n    {entry}"))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        pool_with("agent: {env: {PATH: '/opt/conda/bin:$PATH'}}"),
+        pool_with("agent: {env: {LD_LIBRARY_PATH: '/opt/lib:$LD_LIBRARY_PATH'}}"),
+        with_arguments("-v $HOME/.aws:/root/.aws"),
+    ],
+)
+def test_braces_are_not_the_remedy_for_a_variable_of_the_vm(mistake, text):
+    assert "would be this machine's and not the VM's: write out the VM's value" in mistake(text, PATH="/bin")
+
+
 @pytest.mark.parametrize("text", ["$HOME", "$${A}", "${$}", "$$A $B", "a$$${HOME}$HOME", "$(a)"])
 def test_any_text_can_be_escaped(load, text):
     env = load(pool_with(f"agent: {{env: {{A: '{escaped(text)}'}}}}")).pools["gpu"].agent.env
