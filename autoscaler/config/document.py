@@ -150,7 +150,8 @@ class _Reader:
         if key[-2:] not in _VERBATIM:
             return text if _ARGUMENTS in (key[-3:], key[-4:-1]) else expand(text, key, self._environ, self._report)
         if line := joined_line(node):
-            self._report.refuse(key, f"YAML joins this line to the next: write it as a `{key[-1]}: |` block", line)
+            remedy = f"write it as a `{key[-1]}: |` block, with the two on one line if they belong together"
+            self._report.refuse(key, f"YAML joins this line to the next: {remedy}", line)
         return text
 
     def _unknown(self, key: Key, message: str) -> str:

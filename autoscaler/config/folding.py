@@ -7,7 +7,7 @@ from ruamel.yaml.nodes import ScalarNode
 
 # A program that writes YAML wraps long quoted lines after this column.
 _WRAPPED_AT = 78
-_GOES_ON = re.compile(r".*(&&|[;|,{\[])\n.*|.*\n(&&|[|}\]]|--?[A-Za-z]).*")
+_GOES_ON = re.compile(r".*(&&|[;|,{\[]|(^|;\s*)(then|do|else))\n.*|.*\n(&&|[|}\]]|--?[A-Za-z]|\w+://).*")
 _COMMENT = re.compile(r"""(^["']?|\s)(#|//)""")
 
 

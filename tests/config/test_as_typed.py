@@ -190,6 +190,15 @@ def test_a_folded_script_that_keeps_its_meaning_is_taken(load, value):
     assert load(pool_with("agent:\n  init_script: " + value.replace("\n", "\n    "))).warnings == ()
 
 
+@pytest.mark.parametrize("value", ["for a in b c; do\nmake $a;\ndone", "aws s3 sync\ns3://a/b /data"])
+def test_lines_that_can_only_be_one_command_may_be_folded(load, value):
+    assert load(pool_with("agent:\n  init_script: >\n    " + value.replace("\n", "\n    "))).warnings == ()
+
+
+def test_the_remedy_for_joined_lines_does_not_cut_one_command_in_two(mistake):
+    assert "on one line if" in mistake(pool_with("agent:\n  init_script: >\n    apt-get install -y\n    htop"))
+
+
 @pytest.mark.parametrize("script", ["#!/bin/sh\n" + "echo word " * 30 + "\nmake\n", "echo word " * 30])
 def test_a_script_that_a_program_has_wrapped_is_taken(tmp_path, script):
     yaml = YAML(typ="safe", pure=True)
