@@ -16,9 +16,11 @@ from autoscaler.config.models import Pool
 from autoscaler_node import conf_rules
 
 _SUBSTITUTION = re.compile(rf'"""(?s:.*?)"""|{STRING}|\$\{{[ \t]*(?P<name>[^?\s}}][^}}\n]*?)[ \t]*\}}')
-# Nothing expands these later, as the agent does with a path or a shell with a command.
+_LOGIN = "(?:key|secret|token|account_name|account_key|git_user|git_pass)"
+# Nothing expands these later, as the agent does with a path, or a shell with a command in a string.
 _UNEXPANDED = re.compile(
-    r'\b(?:key|secret|token|account_name|account_key|git_user|git_pass)"?[ \t]*[:=][ \t]*(?:"\$\{\w+\}"|"?\$[A-Z_]\w*)'
+    rf'(?P<login>\b{_LOGIN}|"(?:[\w.]+\.)?{_LOGIN}")[ \t]*[:=][ \t]*(?:"\$\{{\w+\}}"|"\$[A-Z_][^"\n]*"|\$[A-Z_])'
+    rf'|"""(?s:.*?)"""|{STRING}'
 )
 _MAY_CONTRADICT = re.compile(r"\b(type|conda_channels|venvs_cache|cuda_version)\b")
 _ON_EVERY_VM = {
@@ -53,6 +55,7 @@ def check_conf_meaning(
         problems += (
             (found.start(), "the agent takes this as it stands: write a variable as ${NAME}, outside any quotes")
             for found in _UNEXPANDED.finditer(text)
+            if found["login"]
         )
         of_the_pool = pool.agent.conf.count("\n") + 1 if pool.agent.conf else 0
         for position, message in problems:

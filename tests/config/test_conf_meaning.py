@@ -68,6 +68,7 @@ def test_a_contradiction_within_a_stock_file_is_placed(mistake):
         ("agent.cuda_version: 12.0", "cuda: '12'"),
         ("a = ${?UNSET}\nb = ${HOME}/b\nc = ${a}\nd = ${agent.venvs_dir}", ""),
         ('agent.extra_docker_shell_script: ["echo ${IN_THE_CONTAINER}"] # ${NOTE}', ""),
+        ('agent.extra_docker_shell_script: ["export token=$TOKEN", "mount -o key=$KEY a b"]', ""),
         ("a = ${HTTPS_PROXY}", "proxy: http://proxy:3128"),
         ("a = ${SET}", "init_script: systemctl set-environment SET=1"),
     ],
