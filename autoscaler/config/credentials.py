@@ -29,6 +29,8 @@ _SHAPES = [
         r"""\b echo [ ]+ (?:-n[ ]+)? ["']? ( [^\s"'$`-] [^\s"']* ) ["']? [ ]* \| [^\n|]{0,200} --password-stdin""",
         r"""\b echo [ ]+ ["']? (?:[\w.-]+:){1,2} ( [\w/+=-]+ ) ["']? [ ]* > [^\n]{0,200} passwd-s3fs""",
         r"""\b echo [ ]+ ["']? [\w.-]+ : ( [^\s"'$`] [^\s"']* ) ["']? [ ]* \| [ ]* (?:sudo[ ]+)? chpasswd""",
+        rf"\$\{{ \w{{0,60}}? {SECRET_NAME} :?[-=] (?=[A-Za-z]*\d) ( [A-Za-z0-9]{{16,}} ) \}}",  # A default value.
+        r"""\b mysql \w* [ ] (?: [^\n;&|]{0,200}? [ ] )? -p ["']? ( [^\s"'$`] [^\s"']* )""",
         r"""\b curl \b (?: (?! && | ;[ ] | [ ]\| ) . ){0,200}?
             [ ] (?:-u|--user) [ ]* ["']? [^\s:]+ : ( [^\s"'$`] [^\s"']* )""",
     )
@@ -51,7 +53,8 @@ _NO_SECRET = re.compile(
       | (?:~|\.|\$HOME|/[a-z]+)/.* | /[a-z._-]+(?::r[ow])? | (?:https?|s3)://[^@?]*""",
     re.VERBOSE,
 )
-_NOT_TEXT = re.compile(r"""\\?[$`<{%*(=].*|.*\$[{(].*""", re.DOTALL)
+# A variable, a command or a placeholder. A generated key can start with such a sign too.
+_NOT_TEXT = re.compile(r"""(?![%*(=](?=.*\d).{11})\\?[$`<{%*(=].*|.*\$[{(].*""", re.DOTALL)
 _CODE = re.compile(r"[\w.]+[(\[].*")
 _WEAK_NAME = re.compile(
     r"(?i)--secret|(?!.*(api|access|account|private|secret|storage)[_-]?key$).*(key|auth|pat|sas|pwd)"
