@@ -70,7 +70,9 @@ def check_conf_meaning(
 def _contradictions(agent: Agent, text: str, report: Report) -> Iterator[tuple[int, str]]:
     if not _MAY_CONTRADICT.search(text):
         return
-    ours: dict[str, tuple[str, Any]] = {"agent.package_manager.type": ("package_manager", agent.package_manager)}
+    ours: dict[str, tuple[str, Any]] = {}
+    if "package_manager" in agent.model_fields_set:
+        ours["agent.package_manager.type"] = "package_manager", agent.package_manager
     if agent.conda.channels:
         ours["agent.package_manager.conda_channels"] = "conda.channels", agent.conda.channels
     if agent.cuda:

@@ -40,7 +40,7 @@ def test_a_whole_stock_file_is_taken_and_its_key_pair_stays_behind(load):
     ("conf", "more"),
     [
         ("agent.package_manager.type: conda", "package_manager: uv"),
-        ("agent { package_manager { type = poetry } }", ""),
+        ("agent { package_manager { type = poetry } }", "package_manager: pip"),
         ("agent.package_manager.conda_channels: [bioconda]", "conda: {channels: [acme]}"),
         ("agent.cuda_version: 11.8", "cuda: '12.4'"),
         ("agent.venvs_cache.path: /data/venvs", "package_cache: false"),
@@ -62,6 +62,7 @@ def test_a_contradiction_within_a_stock_file_is_placed(mistake):
     ("conf", "more"),
     [
         ("agent.package_manager.type: uv", "package_manager: uv"),
+        ("agent.package_manager.type: poetry", ""),
         ("agent.package_manager.conda_channels: [bioconda]", ""),
         ("agent.cuda_version: 124", "cuda: '12.4.1'"),
         ("agent.cuda_version: 120", "cuda: '12.0'"),
