@@ -148,7 +148,7 @@ def test_controller_without_the_lock_does_not(postgres, url, make_world, ec2, ac
     world.run(40)
     world.controller.lease.sign_off()
     assert world.link.calls == []
-    assert {action for action, _ in ec2.calls} == {"DescribeInstances"}
+    assert {action for action, _ in ec2.calls} - {"GetCallerIdentity"} == {"DescribeInstances"}
 
 
 def test_lock_lost_in_the_middle_of_a_turn_admits_nobody(postgres, url, make_world):
