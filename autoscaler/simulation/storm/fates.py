@@ -130,6 +130,12 @@ class Fates:
             by_user = run in self._disowned or run.started_at <= self._restored_at
             if not by_user or (node_of(run) and node_of(execution)):
                 raise Broken(2, f"task {task.id} was started while it ran")
+        allowed = max(
+            pool.max_requeues for config in self._referee.configs_since(-math.inf) for pool in config.pools.values()
+        )
+        frozen = sum(run.frozen and run.started_at > self._restored_at for run in task.executions[:-1])
+        if task.freezes_vm_after_s is not None and frozen > allowed and not self._uncounted[task]:
+            raise Broken(2, f"task {task.id} was started again, though it has frozen {frozen} VMs")
         if task.completed:
             raise Broken(2, f"task {task.id} was started though it had completed")
 

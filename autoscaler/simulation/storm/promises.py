@@ -34,6 +34,7 @@ class Referee:
         """Earlier ones, with when each was replaced."""
         self._overdue_until: dict[Node, float] = {}
         self._silent_s: dict[Node, float] = {}
+        self._witnessed_since: dict[Node, float] = {}
         self._looked_at = self._timeline.now
         self._nodes: dict[object, Node] = {}
         """By their way to ClearML, which their agents share."""
@@ -137,6 +138,20 @@ class Referee:
                     self._silent_s[node] = 0
                 if self._silent_s[node] > longest + REMOVAL_TAKES_S:
                     raise Broken(3, f"{node} is kept, though it has been silent past every limit")
+                self._look_for_witness(node, can_act=can_act)
+
+    def _look_for_witness(self, node: Node, *, can_act: bool) -> None:
+        """Only a fault of the way to ClearML is a reason to keep a VM past `busy_silence_timeout`."""
+        now, since = self._timeline.now, self._witnessed_since.pop(node, self._timeline.now)
+        if not can_act or self.silent_for(node) <= self._limits.busy_silence_timeout.total_seconds():
+            return
+        place = node.box.cloud, node.box.instance.zone
+        for other in self._world.nodes.values():
+            is_heard = other.admitted and other.box not in self.strangers and self.silent_for(other) < IN_FLIGHT_S
+            if is_heard and (other.box.cloud, other.box.instance.zone) == place:
+                self._witnessed_since[node] = since = max(since, self.outages.back_since(node.box.cloud))
+                if now - since > REMOVAL_TAKES_S:
+                    raise Broken(3, f"{node} is kept past its limit, though {other} in its zone is heard")
 
     def _started(self, tell_fates: Callable[[Execution], None], execution: Execution) -> None:
         self.node_of(execution)
