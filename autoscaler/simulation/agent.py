@@ -132,7 +132,10 @@ class Agent(Execution):
             self._conclude("stopped")
         elif not seen or status in UNEXPECTED_STATUSES or self._resets_seen > RESETS_TOLERATED:
             self._world.on_obeyed(self, seen)
-            self._leave()
+            if self.task.has_abort_callback and self.began and status != "failed":
+                self._conclude("stopped")
+            else:
+                self._leave()
         elif self._resets_seen:
             self.notice_change()
 
@@ -143,6 +146,7 @@ class Agent(Execution):
         self._leave()
 
     def _leave(self) -> None:
+        self._call("workers.status_report", worker=self.worker, timestamp=0)
         self._server.answer_to(self, "workers.unregister", {"worker": self.worker}, Refused)
         self.die(0, f"DONE: Running task '{self.task.id}'")
 

@@ -32,6 +32,8 @@ class Task:
     parent: "Task | None" = None
     setup_s: float = 3
     """The first part of its duration, in which the agent makes its environment."""
+    has_abort_callback: bool = False
+    """Its agent then marks it stopped, whatever made it kill the task."""
     escapes_mends: bool = False
     """Its image drops PYTHONPATH, so that `Task.init` marks it started even on our VMs."""
     freezes_vm_after_s: float | None = None

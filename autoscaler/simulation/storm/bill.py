@@ -43,14 +43,13 @@ class Bill:
             raise Broken(5, f"{counted:.2f} was counted, and the bill is between {least:.2f} and {most:.2f}")
 
     def _may_start(self, pool: str, task: Task) -> bool:
-        midnight = self._timeline.now // DAY_S * DAY_S
-        limits = _limits(self._world.config, pool)
-        is_spent = any(self._most(owner, midnight) >= limit for owner, limit in limits)
-        return not is_spent or bool(task.parent and self._runs_as_it_should(task.parent))
-
-    def _runs_as_it_should(self, task: Task) -> bool:
-        nodes = [self._referee.node_of(run) for run in task.running if self._referee.fates.is_wanted(run)]
-        return any(node and not (node.hung or node.way.is_spoiled) for node in nodes)
+        """Past a budget, a child is owed a VM if its parent is seen to run under that budget."""
+        midnight, limits = self._timeline.now // DAY_S * DAY_S, _limits(self._world.config, pool)
+        spent = [owner for owner, limit in limits if self._most(owner, midnight) >= limit]
+        runs = filter(self._referee.fates.is_wanted, task.parent.running if task.parent else ())
+        nodes = [node for node in map(self._referee.node_of, runs) if node and not (node.hung or node.way.is_spoiled)]
+        pools = {self._referee.present_name(node.pool) for node in nodes}
+        return all(pools and owner in (None, *pools) for owner in spent)
 
     def _started(self, execution: Execution) -> None:
         task, node = execution.task, self._referee.node_of(execution)

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from autoscaler.simulation.agent import POLL_S
 from autoscaler.simulation.node import Node
 from autoscaler.simulation.server import ControllerLink, Json, VmLink
 from autoscaler.simulation.storm.broken import Broken
@@ -21,8 +20,6 @@ ABORT_TAKES_S = 90
 PING_WITHIN_S = 3600
 """A controller that had a way to ClearML for so long could have kept the server's watchdog from a task."""
 WATCHDOG_REASON = "Forced stop (non-responsive)"
-SUPERVISOR_LOOKS_S = 1.25
-"""At a task that is starting."""
 WIPE_OUT_ABORT = ("tasks.started", "tasks.dequeue", "tasks.enqueue")
 ENDED = ("completed", "failed", "stopped")
 
@@ -176,12 +173,9 @@ class Fates:
         now, read_by = self._timeline.now, self._abort_read_by[task]
         if not isinstance(caller, Execution):
             return caller not in read_by and now - self._read_at.get((caller, task), -math.inf) <= 2 * LONGEST_DELAY_S
-        # The SDK's `Task.init` marks the task started.
+        # The SDK's `Task.init` marks the task started, where our mends do not reach it.
         node = self._referee.node_of(caller)
-        if not node or node.link in read_by:
-            return not node
-        is_slow = node.hung or not node.supervisor or node.way.is_spoiled or now - self._aborted[task] > POLL_S
-        return is_slow or now - self._aborted[task] <= SUPERVISOR_LOOKS_S
+        return not node or node.link not in read_by
 
     def _user_called(self, endpoint: str, task: Task) -> None:
         if endpoint == "tasks.stop":

@@ -144,12 +144,20 @@ def clearml_fails_for_all(storm: "Storm") -> object:
 @fault(3)
 def server_is_restored(storm: "Storm") -> object:
     """From a backup that is taken now."""
-    backup, names, seconds = storm.world.server.backup(), dict(storm.world.queue_names), storm.span()
+    server, seconds = storm.world.server, storm.span()
+    backup, names = server.backup(), dict(storm.world.queue_names)
 
     def restore() -> None:
         storm.tell("the server is restored")
-        storm.world.server.restore(backup)
+        existing = {queue["id"] for queue in server.call("queues.get_all")["queues"]}
+        server.restore(backup)
         storm.world.queue_names = names.copy()
+        by_name = {queue["name"]: queue["id"] for queue in server.call("queues.get_all")["queues"]}
+        for name, present in names.items():
+            # Nothing ties a renamed queue to its pool once it has been deleted, so its user renames it back.
+            if present in by_name and by_name[present] not in existing and name not in by_name:
+                server.call("queues.update", queue=by_name[present], name=name)
+                del storm.world.queue_names[name]
         storm.note_restore()
 
     storm.later(seconds, restore)

@@ -207,6 +207,7 @@ class Storm:
 
     def _submitted(self, task: Task) -> None:
         task.setup_s, task.escapes_mends = self.rng.choice((3, 3, 12, 30)), self.rng.random() < 0.2
+        task.has_abort_callback = self.rng.random() < 0.2
 
     def _must_play_in_full(self) -> bool:
         return bool(self.referee.waits.waiting) or (self.scale is scenario.SHORT and self.timeline.now < self._calm_at)
