@@ -213,6 +213,8 @@ class Heartbeat(Message):
     """By cloud: see `Provider.doubt`."""
     queues: dict[str, str] = {}
     """The id of each queue, by its name in the config."""
+    former_queues: dict[str, str] = {}
+    """By id, the names of the last queues that others have replaced."""
     waited: dict[str, Waited] = {}
     """By the VM's launch key and id, with a space between."""
     emptied_for: str | None = None

@@ -179,7 +179,7 @@ class CloudWorker:
             return True
         if fleet.read_at is None or not fleet.in_charge or (vm.mailbox and vm.closed_at is None):
             return False
-        never_admitted = vm.admission is Admission.NO and (not vm.report_in_doubt or vm.is_quiet(fleet.read_at))
+        never_admitted = vm.admission is Admission.NO and not vm.report_in_doubt
         if never_admitted or vm.instance_state is InstanceState.STOPPED:
             return True
         if Reason.FORCED in (vm.reason, vm.drain and vm.drain.reason):

@@ -351,7 +351,8 @@ class Controller:
         """Raises `CloudMoved`."""
         last = self.record_keeper.last_heartbeat(self.board.read_record())
         check_not_moved(last, self._layout.providers, self.fleet.config.clouds)
-        self.fleet.queue_ids = last.queues if last else {}
+        if last:
+            self.fleet.queue_ids, self.fleet.former_queues = last.queues, last.former_queues
         return last
 
     def _remember_clouds(self) -> None:
@@ -507,6 +508,7 @@ class Controller:
         with fleet.lock:
             gossip: dict[str, object] = {"tally": fleet.meter.tally, "boot_s": fleet.boot_times.usual}
             gossip["waited"] = self._waits.gossip()
+            gossip["former_queues"] = fleet.former_queues
             gossip["settings_key"] = fleet.settings_key
             gossip["moved_spend"] = fleet.meter.moved
             if any(pool.same_zone for pool in fleet.config.pools.values()):

@@ -101,6 +101,8 @@ class Fleet:
         """As last read, by their names in the config."""
         self.queue_ids: dict[str, str] = {}
         """By its name in the config, the queue that was last found for it. It is replaced, and never changed."""
+        self.former_queues: dict[str, str] = {}
+        """By id, the config's names for queues that others have replaced. A popped task may still name one."""
         self.renamed: dict[str, str] = {}
         """The present name of each queue that the config calls something else."""
         self.over_budget: set[tuple[str, str]] = set()

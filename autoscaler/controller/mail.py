@@ -74,6 +74,9 @@ def update_state(fleet: Fleet, vm: Vm, code: Reason, why: str) -> None:
 
 def _may_be_from_backup(vm: Vm, letter: Mail, server_now: float, waited: Waited | None) -> bool:
     """Of the first report that a controller reads. One that is old is believed as far as its predecessor agrees."""
+    if vm.admission is Admission.UNKNOWN and letter.state.phase in ("booting", "ready") and not letter.control.admit:
+        # With no store, nothing else shows that the VM has not been admitted since, and an error would kill its task.
+        return True
     if waited and waited.beat == letter.state.beat:
         return waited.in_doubt
     agreed = vm.state is VmState.IDLE or vm.admission is Admission.NO or letter.state.phase == "failed"

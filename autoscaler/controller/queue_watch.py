@@ -10,6 +10,8 @@ from autoscaler.planning.removal import retire
 from autoscaler.planning.snapshot import Drain, Terminate
 from autoscaler.planning.states import Reason, VmState
 
+FORMER_QUEUES_KEPT = 20
+
 
 class QueueWatch:
     def __init__(self, fleet: Fleet, server: Server) -> None:
@@ -27,6 +29,8 @@ class QueueWatch:
                 self._news[name] = news
         self._missing = self._pools().keys() - queues.keys()
         fleet.queues = queues
+        former = {known: name for name, known in fleet.queue_ids.items() if name in queues and queues[name].id != known}
+        fleet.former_queues = dict(list((fleet.former_queues | former).items())[-FORMER_QUEUES_KEPT:])
         fleet.queue_ids = fleet.queue_ids | {name: queue.id for name, queue in queues.items()}
         fleet.renamed = {name: queue.name for name, queue in queues.items() if queue.name != name}
 

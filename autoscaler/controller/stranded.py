@@ -22,12 +22,9 @@ class Stranded:
         self._lost_tasks = lost_tasks
         self._suspects: dict[_Sighting, float] = {}
         self._seek_at = fleet.clock()
-        self._queue_names: dict[str, str] = {}
-        """By id, of every queue that has been served. A popped task still names one that has been deleted."""
 
     def step(self) -> None:
         fleet, now = self._fleet, self._fleet.clock()
-        self._queue_names.update({queue: name for name, queue in fleet.queue_ids.items()})
         if fleet.seek_stranded_from is None or now < self._seek_at:
             return
         self._seek_at = now + SEEK_EVERY_S
@@ -62,8 +59,8 @@ class Stranded:
         present = {
             name: queue.id for name, queue in read_queues(self._server, sorted(names), 1, fleet.queue_ids).items()
         }
-        self._queue_names.update({queue: name for name, queue in present.items()})
-        targets = {queue: present[name] for queue, name in self._queue_names.items() if name in present}
+        names_by_id = fleet.former_queues | {queue: name for name, queue in present.items()}
+        targets = {queue: present[name] for queue, name in names_by_id.items() if name in present}
         return {sighting: targets[queue] for sighting, queue in tasks_in_no_queue(self._server, targets).items()}
 
     def _on_no_vm(self) -> dict[_Sighting, tuple[CutOffTask, Vm]]:

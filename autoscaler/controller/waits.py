@@ -53,9 +53,8 @@ class Waits:
             if now - vm.heard_at > MISSED_BEAT_S or vm.state is not VmState.BUSY or self._inherited
         )
         waits = {_name(vm): self._waited(vm, now) for vm in slow}
-        long = sorted(
-            (name for name in waits if _longest(waits[name]) > MISSED_BEAT_S), key=lambda n: -_longest(waits[n])
-        )
+        worth_telling = (name for name, one in waits.items() if one.in_doubt or _longest(one) > MISSED_BEAT_S)
+        long = sorted(worth_telling, key=lambda name: -_longest(waits[name]))
         return {name: waits[name] for name in long[:MOST_VMS]}
 
     def _waited(self, vm: Vm, now: float) -> Waited:

@@ -346,3 +346,38 @@ def test_preempted_task_whose_checkpoint_marks_it_started_is_requeued(make_model
     model.run(110)
     model.server.call("tasks.started", task=task.id, force=True)
     model.run_until(lambda: len(task.executions) == 2, 100)
+
+
+def test_popped_task_whose_queue_is_made_again_is_put_back_by_the_next_controller(make_model):
+    model = make_model(min=1, max=1)
+    model.run(40)
+    [task] = model.enqueue()
+    [old] = model.server.call("queues.get_all", name="^train$")["queues"]
+    model.server.call("queues.get_next_task", queue=old["id"])
+    model.host.process.controller.fleet.seek_stranded_from = model.timeline.now
+    model.server.call("queues.delete", queue=old["id"])
+    model.run(40)
+    model.host.start(model.config)
+    model.run_until(lambda: task.completed)
+
+
+def test_silent_vm_that_a_backup_shows_booting_gets_a_busy_vms_limit_where_the_store_is_lost_too(make_model):
+    model = make_model(boot_timeout="2m")
+    [task] = model.enqueue(seconds=600)
+    model.run_until(lambda: model.nodes)
+    [node] = model.nodes.values()
+    node.tell(state={"phase": "booting", "step": "install-agent"})
+    model.run(5)
+    backup = model.server.backup()
+    model.run_until(lambda: task.running)
+    model.run(10)
+    node.hung = task.running[0].frozen = True
+    model.server.restore(backup)
+    model.run(6)
+    task.running[0].frozen = False
+    model.host.lose_store()
+    for _ in ("with no store", "and once more"):
+        model.host.start(model.config)
+        model.run(15)
+    model.run_until(lambda: task.completed, 700)
+    assert len(task.executions) == 1
