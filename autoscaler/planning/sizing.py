@@ -7,7 +7,7 @@ from autoscaler.config.models import Pool, Queue
 from autoscaler.planning.capacity import Market, Room, fill
 from autoscaler.planning.snapshot import Drain, Launch, Ordered, Plan, Snapshot, Terminate, Waiting
 from autoscaler.planning.states import Reason, VmState
-from autoscaler.planning.unresponsive import queue_left_waiting
+from autoscaler.planning.unresponsive import TIME_TO_ACT_S, queue_left_waiting
 from autoscaler.planning.vm import Admission, Vm
 
 CANCEL_AFTER_S = 30
@@ -33,13 +33,18 @@ def plan_size(
     `trial` says why an old VM is stale, if one new VM is wanted whatever the demand. With `narrowed`, the demand is
     of children alone.
     """
+    has_stood_still = any(snapshot.waited.get(queue.name, 0) > TIME_TO_ACT_S for queue in pool.queues)
     # A VM asked to drain "if idle" still has room: it looks for a task before it agrees.
     rooms = []
     for vm in (vm for vm in vms if _can_be_counted_on(vm, pool, now)):
         if vm.report and vm.report.queues and len(vm.report.queues) < len(pool.queues):
             lacks = [queue.name for queue in pool.queues if queue.name not in vm.report.queues]
             rooms.append(Room(vm.slots, vm.slots - vm.used_slots, vm, lacks=lacks))
-        elif not (left_waiting := queue_left_waiting(vm, pool, snapshot, now)) or _was_held_back(vm, narrowed):
+        elif (
+            not has_stood_still
+            or _was_held_back(vm, narrowed)
+            or not (left_waiting := queue_left_waiting(vm, pool, snapshot, now))
+        ):
             rooms.append(Room(vm.slots, vm.slots - vm.used_slots, vm))
         elif vm.state is VmState.IDLE:
             reason = f"it is idle, and yet leaves the tasks of {left_waiting} waiting"
