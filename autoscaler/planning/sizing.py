@@ -12,6 +12,7 @@ from autoscaler.planning.vm import Admission, Vm
 
 CANCEL_AFTER_S = 30
 """A boot must be needless for so long: between a pop and its report, a task is seen nowhere."""
+UNCONFIRMED_FOR_S = 60
 
 
 def plan_size(
@@ -137,6 +138,9 @@ def _was_held_back(vm: Vm, narrowed: bool) -> bool:
 
 def _can_be_counted_on(vm: Vm, pool: Pool, now: float) -> bool:
     if vm.missing_since is not None and vm.instance_state is not None:
+        return False
+    if vm.state is VmState.READY and not vm.confirmed and now - vm.moved_at > UNCONFIRMED_FOR_S:
+        # It cannot be admitted until its cloud answers again.
         return False
     if vm.admission is Admission.YES or vm.state is VmState.READY:
         return not vm.is_quiet(now)

@@ -72,6 +72,12 @@ def test_demand_is_less_idle_booting_and_ordered_slots():
     assert launches(pool, 10, vms=vms, ordered=[Ordered(offer(pool), 2, 1)]) == [("small", 5)]
 
 
+@pytest.mark.parametrize(("ready_for", "expected"), [(30, []), (90, [("small", 1)])])
+def test_a_ready_vm_that_its_cloud_does_not_confirm_is_not_waited_for_long(ready_for, expected):
+    pool = make_pool()
+    assert launches(pool, 1, vms=[vm(pool, "ready", type="", moved_at=NOW - ready_for)]) == expected
+
+
 def test_tasks_beyond_max_wait_with_a_reason():
     pool = make_pool(max=3)
     decided = decide(pool, 5, vms=[vm(pool, "terminating")])
