@@ -90,6 +90,7 @@ class Agent(Execution):
         self._call("tasks.edit", force=True, runtime=seen.get("runtime", {}) | {"_exec_agent_hostname": "vm"})
         self._force_started("", "launch by agent")
         self._watches, self._polls_from = True, self._timeline.now
+        self._obey()
 
     def _start_child(self) -> None:
         self._take_from_queue()

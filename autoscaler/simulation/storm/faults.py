@@ -149,6 +149,9 @@ def server_is_restored(storm: "Storm") -> object:
 
     def restore() -> None:
         storm.tell("the server is restored")
+        for bundle in server.call("tasks.get_all", name="^bundle ", search_hidden=True, only_fields=["id"])["tasks"]:
+            # The model needs the settings even of a VM that will fail to fetch them.
+            storm.world.settings_in(bundle["id"])
         existing = {queue["id"] for queue in server.call("queues.get_all")["queues"]}
         server.restore(backup)
         storm.world.queue_names = names.copy()

@@ -64,7 +64,10 @@ def user_resets_a_task_and_enqueues_it(storm: "Storm") -> object:
 @fault(3, "tasks.completed", "tasks.completed", "ended")
 def user_reopens_a_task(storm: "Storm") -> object:
     """With `continue_last_task`, which goes on pinging it, or with a bare `mark_started`."""
-    world, tasks = storm.world, [task for task in _tasks(storm, "completed") if task.completed and not task.running]
+    world, now = storm.world, storm.timeline.now
+    # The agent's last report comes 50 ms after the end, and nobody's script starts as fast.
+    tasks = [task for task in _tasks(storm, "completed") if task.completed and task.status_set_at < now]
+    tasks = [task for task in tasks if not task.running]
     if not tasks:
         return None
     task, pings = max(tasks, key=lambda task: task.status_set_at), storm.rng.random() < 0.5

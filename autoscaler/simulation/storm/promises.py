@@ -17,6 +17,7 @@ from autoscaler.simulation.storm.waits import Waits, has_room
 from autoscaler.simulation.timeline import Turn
 from autoscaler.simulation.work import Execution
 from autoscaler.simulation.world import World
+from autoscaler_node.supervisor import HEARTBEAT_S
 
 IN_FLIGHT_S = 45
 """From a decision to its effect, on a slow and lossy way."""
@@ -40,7 +41,8 @@ class Referee:
         """By their way to ClearML, which their agents share."""
         self.heard: dict[Node, tuple[float, str]] = {}
         self.fell_silent: set[Node] = set()
-        """They were past their silence limit when they were terminated."""
+        """They had missed two heartbeats when they ended."""
+        self.first_heard_at: dict[Node, float] = {}
         self.strangers: list[Box] = []
         self.forced_until = -math.inf
         """VMs launched until then may have been forced down."""
@@ -50,7 +52,7 @@ class Referee:
         self.waits = Waits(world, self)
         world.on_launch, world.on_heard = self._launched, self._was_heard
         world.on_start = partial(self._started, world.on_start)
-        world.on_node_ended = self.outages.note_end_of
+        world.on_node_ended = self._ended
         for cloud in world.clouds.values():
             cloud.on_terminate = self._terminated
         self._look()
@@ -162,6 +164,7 @@ class Referee:
         if self._is_silent_past_limit(node):
             self._overdue_until[node] = self._timeline.now + IN_FLIGHT_S
         self.heard[node] = self._timeline.now, state
+        self.first_heard_at.setdefault(node, self._timeline.now)
 
     def _is_silent_past_limit(self, node: Node) -> bool:
         if node not in self.heard:
@@ -176,11 +179,17 @@ class Referee:
         if box in self.strangers:
             raise Broken(3, f"{box.instance.id} is not ours, and was terminated")
         node = self._world.nodes.get(box.instance.id)
-        if node and (self._is_silent_past_limit(node) or self._timeline.now <= self._overdue_until.get(node, 0)):
-            self.fell_silent.add(node)
-        elif node and box.launched_at > self.forced_until:
+        if not node or box.launched_at <= self.forced_until or self._is_silent_past_limit(node):
+            return
+        if self._timeline.now > self._overdue_until.get(node, -math.inf):
             for execution in node.running:
                 self._world.on_killed(node, execution, "a call to its cloud")
+
+    def _ended(self, node: Node) -> None:
+        now = self._timeline.now
+        self.outages.note_end_of(node)
+        if now - self.heard.get(node, (now,))[0] > 2 * HEARTBEAT_S or now <= self._overdue_until.get(node, -math.inf):
+            self.fell_silent.add(node)
 
     def _launched(self, box: Box) -> None:
         others = []

@@ -1,6 +1,7 @@
 """One seeded run: ten minutes or some days of work and faults, then calm until all has come right, then `down`."""
 
 import dataclasses
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -282,6 +283,9 @@ class Storm:
     def _boot(self, node: Node) -> None:
         seconds = self._boot_s * self.rng.uniform(0.8, 1.2)
         self._cue("launch", node)
+        if not self.world.server.task(json.loads(node.box.user_data)["bundle"]["task"]):
+            self.tell(f"{node} finds no bundle")
+            return
         if self.rng.random() < 0.8:
             self.timeline.after(seconds * 0.6, lambda: node.tell(state={"phase": "booting", "step": "install-agent"}))
         if self.bad_boots:

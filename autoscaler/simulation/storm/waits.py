@@ -66,6 +66,11 @@ class Waits:
             if box.gone_at and self._outages.around(box.cloud, box.gone_at, now, UNLISTED_S):
                 outage = self._outages.around(box.cloud, box.gone_at, box.gone_at + UNLISTED_S, UNLISTED_S)
                 clouds += [box.cloud] * bool(outage and now <= outage[1] + 30)
+        # A copy of one of our VMs may be one of ours that its cloud has yet to list.
+        for node, heard_at in referee.first_heard_at.items():
+            if node.box in referee.strangers and referee.present_name(node.pool) == name:
+                since = max(heard_at, self._outages.back_since(node.box.cloud))
+                clouds += [node.box.cloud] * (now < since + UNLISTED_S)
         clouds += self._outages.unanswered(name)
         return any(has_room(pool, machine, clouds) for machine in machines)
 
