@@ -9,7 +9,7 @@ from autoscaler.config import load_config
 
 ROOT = Path(__file__).parents[1].resolve()
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
 
 
