@@ -156,7 +156,7 @@ class Process:
 
     def wake(self) -> None:
         """There may be news for the next tick."""
-        self._tick.set(on_grid(self._timeline.next_chance(Turn.TICK), TICK_S))
+        self._tick.set(on_grid(self._timeline.next_chance(Turn.TICK), self._world.tick_s))
 
     @property
     def can_reload(self) -> bool:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from autoscaler.config.models import Config
+from autoscaler.controller.service import TICK_S
 from autoscaler.simulation.agent import Agent
 from autoscaler.simulation.cloud import Box, ModelCloud, modelled
 from autoscaler.simulation.host import Host
@@ -36,6 +37,7 @@ class World:
         """With `skip`, whatever has nothing new to hear sleeps. That is right only where nothing fails."""
         self.config = modelled(config)
         self.skips = skip
+        self.tick_s = TICK_S
         self.rng = random.Random(seed)
         self._numbers = itertools.count()
         self.timeline = Timeline(start)

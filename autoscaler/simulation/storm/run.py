@@ -42,6 +42,7 @@ class Storm:
         config = scenario.make_config(scale, setting)
         self._old_server = setting.random() < scenario.OLD_SERVER_SHARE
         self.world = world = World(config, boot_s=0, skip=False, seed=seed, old_server=self._old_server)
+        world.tick_s = setting.choice(scale.tick_s)
         self.rng, self.timeline = world.rng, world.timeline
         self.referee = Referee(world)
         self.bill = Bill(world, self.referee, scenario.PRICE_PER_HOUR) if scenario.is_priced(config) else None

@@ -23,6 +23,8 @@ class Scale:
 
     timeouts: dict[str, str]
     storm_s: tuple[float, ...]
+    tick_s: tuple[float, ...]
+    """The controller's loop takes a turn every 2 s, or less often on a slow machine. Its turns are most of the cost."""
     idle_timeouts: tuple[str, ...]
     boot_s: tuple[float, ...]
     job_s: tuple[float, ...]
@@ -41,6 +43,7 @@ SHORT = Scale(
         "orphan_timeout": "4m",
     },
     storm_s=(600,),
+    tick_s=(2, 4, 4, 6),
     idle_timeouts=("0s", "20s", "1m"),
     boot_s=(15, 40, 90),
     job_s=(20, 20, 45, 45, 90, 180, 400, 500),
@@ -50,6 +53,7 @@ SHORT = Scale(
 LONG = Scale(
     timeouts={},
     storm_s=(36 * HOUR_S, 60 * HOUR_S),
+    tick_s=(4, 6),
     idle_timeouts=("5m",),
     boot_s=(90, 240),
     job_s=(60, 1800, 4 * HOUR_S, 10 * HOUR_S, 10 * HOUR_S, 30 * HOUR_S),

@@ -6,7 +6,6 @@ silent stays unheard. Each event and each write that is not a heartbeat is follo
 
 from collections.abc import Callable
 
-from autoscaler.controller.service import TICK_S
 from autoscaler.simulation.server import Json
 from autoscaler.simulation.timeline import Turn
 from autoscaler.simulation.world import World
@@ -21,11 +20,11 @@ class Skipper:
     def __init__(self, world: World, is_timed: Callable[[], object]) -> None:
         """Nothing is skipped while `is_timed` holds."""
         self._world, self._timeline, self._is_timed = world, world.timeline, is_timed
-        self._written_at = self._timeline.now
+        self._tick_s, self._written_at = world.tick_s, self._timeline.now
         # A stride must not look like a silence to the referee, or to the server, which allows ten minutes.
         self._longest_s = 0.9 * min(pool.silence_timeout.total_seconds() for pool in world.config.pools.values())
         world.server.listeners.append(self._called)
-        self._look_after(TICK_S)
+        self._look_after(self._tick_s)
 
     def _called(self, endpoint: str, body: Json) -> None:
         item = body["configuration"][-1]["name"] if endpoint == "tasks.edit_configuration" else None
@@ -34,7 +33,7 @@ class Skipper:
 
     def _look_after(self, seconds: float) -> None:
         """Just after a tick, once the cloud workers have done what it decided."""
-        self._timeline.at((self._timeline.now + seconds) // TICK_S * TICK_S + 0.5, self._look, Turn.REFEREE)
+        self._timeline.at((self._timeline.now + seconds) // self._tick_s * self._tick_s + 0.5, self._look, Turn.REFEREE)
 
     def _look(self) -> None:
         world, timeline = self._world, self._timeline
@@ -42,13 +41,13 @@ class Skipper:
         quiet_s = timeline.now - news_at
         if quiet_s >= IN_FULL_S and not timeline.is_held_up and not self._is_timed() and self._ways_are_steady():
             furthest = min(timeline.now + min(quiet_s / 2, self._longest_s), timeline.next_event_at - LEAD_S)
-            if (moment := furthest // TICK_S * TICK_S) > timeline.now + TICK_S:
+            if (moment := furthest // self._tick_s * self._tick_s) > timeline.now + self._tick_s:
                 timeline.skip_to(moment)
                 for process in filter(None, (host.process for host in world.hosts)):
                     process.resume_at(moment)
                 self._look_after(0)
                 return
-        self._look_after(TICK_S)
+        self._look_after(self._tick_s)
 
     def _ways_are_steady(self) -> bool:
         """On a lossy way, one lost heartbeat would stand for a whole stride's."""
