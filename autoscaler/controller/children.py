@@ -151,15 +151,13 @@ class Children:
 
 def _is_waited_for(task: Relative, ancestors: Mapping[str, Relative], held: set[str], spent_at: float) -> bool:
     """`held` are the tasks that run under a spent budget. Any other must be older than that, or it is a way round."""
-    parent = ancestors.get(task.parent)
-    is_open_ended = parent and (task.is_trial or parent.type in OPEN_ENDED_TYPES)
-    if is_open_ended and task.changed_at > spent_at + OPEN_ENDED_FOR_S:
-        return False
     # Parents can be edited into a circle.
     for _ in ancestors:
-        if not parent:
+        if not (parent := ancestors.get(task.parent)):
+            break
+        if (task.is_trial or parent.type in OPEN_ENDED_TYPES) and task.changed_at > spent_at + OPEN_ENDED_FOR_S:
             break
         if parent.status == "in_progress" and (parent.id in held or parent.started_at <= spent_at + TIME_TO_STOP_S):
             return True
-        parent = ancestors.get(parent.parent)
+        task = parent
     return False

@@ -27,8 +27,8 @@ def spend(model):
     model.run(10)
 
 
-def running_parent(model, kind="controller", seconds=20_000):
-    [parent] = model.enqueue(seconds=seconds, queue="services")
+def running_parent(model, kind="controller", seconds=20_000, parent=None):
+    [parent] = model.enqueue(seconds=seconds, queue="services", parent=parent)
     model.server.call("tasks.edit", task=parent.id, type=kind, force=True)
     model.run_until(lambda: parent.running)
     return parent
@@ -144,6 +144,20 @@ def test_an_optimizer_cannot_add_trials_for_ever(make, monkeypatch):
     [late], [step] = model.enqueue(parent=optimizer), model.enqueue(parent=pipeline)
     model.run(120)
     assert (early.completed, step.completed, late.started_at) == (True, True, None)
+
+
+def test_an_optimizer_cannot_add_pipelines_for_ever(make, monkeypatch):
+    monkeypatch.setattr("autoscaler.controller.children.OPEN_ENDED_FOR_S", 200)
+    model = make(pools={"services": SERVICES, "gpu": WORKERS | {"budget": BUDGET, "min": 1}})
+    optimizer = running_parent(model, "optimizer")
+    spend(model)
+    model.run(70)
+    early = running_parent(model, parent=optimizer)
+    model.run(200)
+    late = running_parent(model, parent=optimizer)
+    [held], [step] = model.enqueue(parent=late), model.enqueue(parent=early)
+    model.run(120)
+    assert (step.completed, held.started_at) == (True, None)
 
 
 @pytest.mark.parametrize("lose", ["kill", "lose_store"])
