@@ -6,10 +6,25 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from autoscaler.clearml.ranks import PEER_TAG
 from autoscaler.clearml.session import PAGE_SIZE, Server, get_all
 
 TRIAL_TAG = "optimization"
-_FIELDS = ["id", "parent", "type", "tags", "status", "status_changed", "started", "execution.queue"]
+STEP_TAG_PREFIX = "pipe:"
+FUNCTION_TAG = "func"
+"""The system tag of a task from `create_function_task`."""
+_FIELDS = [
+    "id",
+    "parent",
+    "type",
+    "tags",
+    "system_tags",
+    "status",
+    "status_changed",
+    "started",
+    "execution.queue",
+    "script.entry_point",
+]
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,13 @@ class Relative:
     changed_at: float
     started_at: float
     is_trial: bool
+    is_spawned: bool
+    """The SDK has marked it as a step, a trial, a peer or a function."""
+    entry_point: str
+
+    def is_clone_of(self, parent: "Relative") -> bool:
+        """The server makes a task the parent of its clones too, although it does not wait for them."""
+        return bool(self.entry_point) and self.entry_point == parent.entry_point and not self.is_spawned
 
 
 def read_changes(server: Server, queue_ids: Collection[str], since: float | None) -> list[Relative]:
@@ -49,6 +71,8 @@ def _relative(row: dict[str, Any]) -> Relative:
     changed_at, started_at = (
         datetime.fromisoformat(row[name]).timestamp() if row.get(name) else 0 for name in ("status_changed", "started")
     )
+    tags, system_tags = row.get("tags", ()), row.get("system_tags", ())
+    is_trial, is_step = TRIAL_TAG in tags, any(tag.startswith(STEP_TAG_PREFIX) for tag in tags)
     return Relative(
         id=row["id"],
         parent=row.get("parent") or "",
@@ -57,5 +81,7 @@ def _relative(row: dict[str, Any]) -> Relative:
         queue=row.get("execution", {}).get("queue", ""),
         changed_at=changed_at,
         started_at=started_at,
-        is_trial=TRIAL_TAG in row.get("tags", ()),
+        is_trial=is_trial,
+        is_spawned=is_trial or is_step or PEER_TAG in system_tags or FUNCTION_TAG in system_tags,
+        entry_point=row.get("script", {}).get("entry_point") or "",
     )

@@ -153,7 +153,7 @@ def _is_waited_for(task: Relative, ancestors: Mapping[str, Relative], held: set[
     """`held` are the tasks that run under a spent budget. Any other must be older than that, or it is a way round."""
     # Parents can be edited into a circle.
     for _ in ancestors:
-        if not (parent := ancestors.get(task.parent)):
+        if not (parent := ancestors.get(task.parent)) or task.is_clone_of(parent):
             break
         if (task.is_trial or parent.type in OPEN_ENDED_TYPES) and task.changed_at > spent_at + OPEN_ENDED_FOR_S:
             break

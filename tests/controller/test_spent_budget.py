@@ -98,6 +98,22 @@ def test_a_child_takes_a_free_slot_beside_its_parent(make):
     assert (started(others), len(model.boxes)) == ([], 1)
 
 
+@pytest.mark.parametrize(
+    "mark", [{"system_tags": ["multi_node_instance"]}, {"system_tags": ["func"]}, {"tags": ["pipe: 1"]}], ids=str
+)
+def test_a_clone_of_a_running_task_waits_unless_that_task_made_it(make, mark):
+    model = make(machines=[machine(slots=4)], budget=BUDGET)
+    [first] = model.busy_vms(1)
+    spend(model)
+    script = {"script": {"entry_point": "train.py"}, "force": True}
+    model.server.call("tasks.edit", task=first.id, **script)
+    *clones, made = model.enqueue(4, parent=first)
+    for task in (*clones, made):
+        model.server.call("tasks.edit", task=task.id, **script, **(mark if task is made else {}))
+    model.run(90)
+    assert (started(clones), made.completed) == ([], True)
+
+
 def test_the_child_of_a_task_that_has_ended_waits(make):
     model = make(machines=[machine()], max=1, budget=BUDGET)
     [parent] = model.busy_vms(1, seconds=150)
