@@ -50,7 +50,7 @@ def plan_departures(
             result.actions.append(action)
         elif not vm.closing:
             departure = unwanted(vm, queues if own else None, snapshot.down)
-            if not departure or (departure.code in _RENEWALS and _waits_for_new_vm(vm, own, queues, snapshot)):
+            if not departure or (departure.code in _RENEWALS and _waits_for_new_vm(vm, pool, own, snapshot)):
                 departure = insist(vm, pool or NO_POOL)
             if vm.cloud in snapshot.dropped:
                 result.actions.append(retire(vm, Reason.CLOUD_REMOVED, _dropped(vm)))
@@ -61,10 +61,14 @@ def plan_departures(
     return sorted(staying, key=_first_to_fill)
 
 
-def _waits_for_new_vm(vm: Vm, own: Pool | None, queues: dict[str, int] | None, snapshot: Snapshot) -> bool:
+def _waits_for_new_vm(vm: Vm, pool: Pool | None, own: Pool | None, snapshot: Snapshot) -> bool:
     """It takes only tasks that are still the pool's, and a new VM may not boot. So it is replaced as a stale one is."""
-    if not (queues and vm.admission is Admission.YES and vm.report and vm.report.queues):
+    if not (pool and vm.admission is Admission.YES and vm.report and vm.report.queues):
         return False
+    queues = {queue.name: queue.slots_per_task for queue in pool.queues}
+    if pool.replace_at_once == 0:
+        # It would never be replaced, and a queue that the pool has gained might never be served.
+        return vm.report.queues == queues
     # Settings cannot be compared across pools' names, nor before the cloud has listed the VM.
     may_differ = not own or vm.instance_state is None or settings_changed(vm, own, snapshot.settings)
     return bool(may_differ) and vm.report.queues.items() <= queues.items()

@@ -76,3 +76,14 @@ def test_at_max_1_the_first_failure_is_told_with_the_way_back(make_model):
     [told] = model.events("settings-failed")
     for words in ("no VM left", "undo the change and reload", "no such version"):
         assert words in told.message
+
+
+@pytest.mark.parametrize("name", ["gpu", "renamed"])
+def test_a_gained_queue_is_served_in_a_pool_that_replaces_no_stale_vm(make_model, name):
+    pool = {"min": 1, "max": 1, "replace_at_once": 0}
+    model = make_model(**pool)
+    model.idle_vm()
+    model.reconfigure(pools={name: pool | CUDA | {"queues": ["train", "more"]}})
+    model.run(10)
+    [task] = model.enqueue(queue="more")
+    model.run_until(lambda: task.completed, limit=200)
