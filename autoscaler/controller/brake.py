@@ -102,9 +102,8 @@ class Brake:
             return False
         of_machines = sum(pool.max if machine.max is None else machine.max for machine in pool.machines)
         most = min(fleet.scheduled_max.get(name, pool.max), of_machines)
-        return sum(fleet.pools.name_of(vm) == name for vm in fleet.living()) == most or any(
-            (obstacle.pool, obstacle.kind) == (name, "quota") for obstacle in fleet.rests.obstacles({}, now, 0)
-        )
+        size = sum(fleet.pools.name_of(vm) == name for vm in fleet.living())
+        return size == most or any(offer.pool == name for offer in fleet.rests.over_quota(now))
 
     def _make_room_for_a_witness(self, name: str, spared: list[Vm], now: float) -> None:
         """Tasks wait, and a full pool has no room for a VM that would show whose fault the silence is."""

@@ -274,6 +274,7 @@ class Controller:
             ],
             resting=self._unusable(now),
             refused=fleet.rests.refused(now),
+            over_quota=fleet.rests.over_quota(now),
             unbootable=fleet.rests.unbootable(now),
             on_trial=fleet.rests.on_trial(),
             replaced=Counter(pool for at, pool in self._replaced if now - at < HOUR_S),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from autoscaler.clearml.messages import Obstacle
 from autoscaler.planning.snapshot import Offer
 from autoscaler.planning.vm import Vm
+from autoscaler.provider import QuotaExceeded
 from autoscaler.store.records import Rest
 
 FIRST_REST_S = 30
@@ -104,6 +105,9 @@ class Rests:
 
     def refused(self, now: float) -> set[Offer]:
         return {offer for offer, rest in self._refused.items() if now < rest.until + SCARCE_FOR_S}
+
+    def over_quota(self, now: float) -> set[Offer]:
+        return {offer for offer in self.refused(now) if self._refused_since[offer][0] == QuotaExceeded.kind}
 
     def after_slow_vm(self, pool: str, cloud: str, placement: str, now: float) -> None:
         self._slow_until[pool, cloud, placement] = now + SLOW_ZONE_LAST_FOR_S

@@ -118,6 +118,13 @@ class Market:
         failing = any((self._name, key) in self._snapshot.unbootable for key in self._machines)
         return self.can_grow() or (failing and self._in_use.total() < self._pool.max)
 
+    def holds_the_quota(self, own: str) -> bool:
+        """Whether a quota leaves room for a VM of machine `own` only in the place of one that there is."""
+        snapshot = self._snapshot
+        if self._barred or own not in self._machines or (self._name, own) in snapshot.unbootable or self.can_grow():
+            return False
+        return any(offer in snapshot.over_quota for offer in self._offers(own))
+
     def can_replace(self, own: str, width: int = 1) -> bool:
         """Whether a VM of machine `own` can go, with good hope of one this wide in its place."""
         snapshot = self._snapshot

@@ -55,6 +55,8 @@ class Snapshot:
     """Offers that failed lately, with why."""
     refused: Collection[Offer] = ()
     """Offers whose last launch was refused, not long ago."""
+    over_quota: Collection[Offer] = ()
+    """Those of them that were refused for a quota."""
     unbootable: Collection[tuple[str, str]] = ()
     """Machines whose last boot failed, not long ago."""
     on_trial: Collection[tuple[str, str]] = ()

@@ -83,11 +83,10 @@ def replace_stale(
     actions: list[Drain | Terminate] = []
     for vm in sorted((vm for vm in staying if vm.key in stale), key=soonest_free):
         is_last = len(actions) == len(staying) - 1
-        if (
-            trial
-            and vm.admission is Admission.YES
-            and (coming or market.has_room_for_trial() or (is_last and market.size > 1))
-        ):
+        # Such a pool is as full as one at its max.
+        at_quota = trial and not (others or actions) and market.holds_the_quota(counted_as(vm, machines))
+        has_room = not at_quota and (market.has_room_for_trial() or (is_last and market.size > 1))
+        if trial and vm.admission is Admission.YES and (coming or has_room):
             # It works on until a new VM has booted beside it, or in the place of one that is leaving.
             break
         wary = trial and vm.used_slots and 2 * (len(others) + len(actions) + 1) > size
@@ -97,7 +96,7 @@ def replace_stale(
         if pool.services and vm.used_slots and is_last and not market.can_grow():
             # It is the last that takes tasks. Its own may run for weeks, or wait for one that is yet to start.
             continue
-        if market.can_replace(counted_as(vm, machines)) and not (vm.report and vm.is_quiet(now)):
+        if (at_quota or market.can_replace(counted_as(vm, machines))) and not (vm.report and vm.is_quiet(now)):
             actions.append(retire(vm, *stale[vm.key]))
     return actions
 

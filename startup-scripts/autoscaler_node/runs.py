@@ -29,6 +29,7 @@ PUT_BACK_REASON = "autoscaler: put back, as it was popped but never started"
 
 NON_RESPONSIVE = "Forced stop (non-responsive)"
 """The reason and the message that the server's watchdog gives."""
+STOPPED_BY_AGENT = "task was stopped by tasks.stop"
 REQUEUES = "autoscaler_requeues"
 """The user property that counts a task's requeues. User properties can be written whatever the task's status."""
 REPORTS_WITHIN_S = 60
@@ -77,6 +78,12 @@ def is_cut_off(task: Row) -> bool:
 def is_aborted(task: Row) -> bool:
     """Somebody other than its VM has asked it to stop."""
     return task.get("status_message") == "stopping" and not is_cut_off(task)
+
+
+def is_still_wanted(task: Row) -> bool:
+    """For a task that has been popped. The agent of a run that was reset can stop it against its user's wish."""
+    by_an_agent = task.get("status") == "stopped" and task["status_reason"] == STOPPED_BY_AGENT
+    return task.get("status") == "queued" or by_an_agent
 
 
 def is_timed_out(task: Row) -> bool:

@@ -34,8 +34,8 @@ class Starter:
     def mark_started(self, claim: Claim, others: list[Claim]) -> Start:
         """It is safe to repeat. The mailbox must already list the claim."""
         task = self._tasks.status(claim, REQUEUES_FIELD)
-        if task.get("status") == "queued":
-            if claim.restarted or self._clock() - claim.popped_at > GIVE_UP_S:
+        if runs.is_still_wanted(task):
+            if task["status"] == "queued" and (claim.restarted or self._clock() - claim.popped_at > GIVE_UP_S):
                 return Start.TOO_LATE
             if self._has_rival(claim, task, others):
                 return Start.WAITS

@@ -103,7 +103,7 @@ class Tasks:
         # The report is what makes this worker the task's `last_worker`.
         self._report(claim.worker, task=claim.task, queue=claim.queue)
         # The server would start a task that has just been aborted, so nothing stands between these two calls.
-        if self.status(claim).get("status") == "queued":
+        if runs.is_still_wanted(self.status(claim)):
             self._api.call("tasks.started", task=claim.task, status_reason=runs.TAKEN_REASON + claim.worker)
 
     def confirm_run(self, claim: Claim) -> None:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from autoscaler.provider import QuotaExceeded
+from autoscaler.simulation.cloud import ModelProvider
 from tests.controller.test_money import machine
 
 CUDA = {"agent": {"cuda": "12.4"}}
@@ -87,3 +89,22 @@ def test_a_gained_queue_is_served_in_a_pool_that_replaces_no_stale_vm(make_model
     model.run(10)
     [task] = model.enqueue(queue="more")
     model.run_until(lambda: task.completed, limit=200)
+
+
+@pytest.mark.parametrize("quota", [1, 2])
+def test_a_pool_that_fills_its_quota_is_still_replaced(make_model, monkeypatch, quota):
+    launch = ModelProvider.launch
+
+    def within_quota(provider, request):
+        if len(model.nodes) >= quota:
+            raise QuotaExceeded("no more GPUs")
+        return launch(provider, request)
+
+    monkeypatch.setattr(ModelProvider, "launch", within_quota)
+    model = make_model(boot_s=20, min=0, max=4)
+    model.referee.excuse_waits(float("inf"))
+    model.reconfigure(min=quota, max=4)
+    model.run(60)
+    old = list(model.nodes.values())
+    model.reconfigure(min=quota, max=4, **CUDA)
+    model.run_until(lambda: not any(node.powered for node in old) and len(model.nodes) == quota, 900)

@@ -3,6 +3,7 @@
 import pytest
 
 from autoscaler.sandbox.services import ENDPOINTS, task_status
+from autoscaler_node.runs import STOPPED_BY_AGENT
 
 HOUR = 3600
 TWO_SLOTS = [{"cloud": "aws", "type": "g5.xlarge", "slots": 2}]
@@ -83,7 +84,6 @@ def test_task_that_is_reopened_before_its_supervisor_has_settled_it_is_not_faile
     node = node_of(model, task)
     node.link.blocked.add("tasks.get_all")
     model.run_until(lambda: task.completed)
-    model.run(2)
     model.server.call("tasks.started", task=task.id, force=True)
     node.link.blocked.clear()
     model.run(30)
@@ -381,3 +381,16 @@ def test_silent_vm_that_a_backup_shows_booting_gets_a_busy_vms_limit_where_the_s
         model.run(15)
     model.run_until(lambda: task.completed, 700)
     assert len(task.executions) == 1
+
+
+def test_task_that_is_reset_and_enqueued_runs_though_its_old_agent_stops_it_on_its_way_out(make_model):
+    model = make_model(min=2, poll_interval="1s")
+    [task] = model.busy_vms(1, seconds=100)
+    [agent] = task.running
+    model.run(20)
+    agent.frozen = True
+    reset_and_enqueue(model, task)
+    model.run(10)
+    model.server.answer_to(agent, "tasks.stopped", {"task": task.id, "status_reason": STOPPED_BY_AGENT}, Exception)
+    agent.die(0, "DONE")
+    assert most_copies(model, task, lambda: task.completed) == 1
