@@ -4,19 +4,26 @@ import sys
 
 import pytest
 
+from autoscaler.controller import controller
+from autoscaler.controller.controls import Controls
 from autoscaler.controller.lease import Lease
 from autoscaler.controller.lost_tasks import LostTasks
 from autoscaler.controller.stranded import Stranded
 from autoscaler.controller.succession import Succession
 from autoscaler.planning import removal, sizing
+from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.vm import Vm
+from autoscaler.simulation.storm.scenario import LONG_ONE_IN
 from autoscaler.simulation.storm.verdict import verdict
+from autoscaler_node import endings, runs
+from autoscaler_node.journal import Journal
+from autoscaler_node.starter import Starter
 from autoscaler_node.supervisor import Supervisor
 
 # For each defence: the promise that rests on it, and what to put in its place.
 DEFENCES = {
     "only a VM with no task agrees to drain": (1, Supervisor, "_answer", lambda self, asked: asked and self._drain()),
-    "the tasks of a lost VM are requeued": (2, LostTasks, "_settle", lambda self, task, vm: None),
+    "the tasks of a lost VM are requeued": (2, LostTasks, "settle_task", lambda self, task, vm: None),
     "a task is requeued only once its VM is known to be gone": (
         1,
         Vm,
@@ -28,12 +35,24 @@ DEFENCES = {
     "a controller that was replaced gives way": (3, Lease, "check", lambda self: setattr(self, "_confirmed", True)),
     "a silent VM is removed": (3, removal, "given_up_on", lambda vm, pool, now: None),
     "a VM that leaves tasks waiting is no capacity": (4, sizing, "queue_left_waiting", lambda *_: None),
+    "a task waits until its earlier run has ended": (2, Starter, "_has_rival", lambda *_: False),
+    "a restarted VM hands its tasks back": (2, Journal, "note_restart", lambda self: None),
+    "a task that its VM has failed is handed back": (2, endings, "_vm_fault", lambda claim, task: None),
+    "a run is told by more than its last worker": (
+        2,
+        runs,
+        "is_run_of",
+        lambda task, worker, *_, **__: task.get("last_worker") == worker,
+    ),
+    "a renamed pool keeps its VMs": (3, KnownPools, "name_of", lambda self, vm: vm.pool),
+    "a spent budget holds tasks back": (5, Controls, "_only_tasks", lambda self, vm: None),
+    "a wrong clock is set by the server's": (5, controller, "corrected", lambda clock, *_: clock),
 }
 # In the same order: a seed that has failed without it. It is tried first, only to save the search.
-LIKELY_SEEDS = dict(zip(DEFENCES, (3, 1, 13, 23, 16, 28, 15, 126), strict=True))
+LIKELY_SEEDS = dict(zip(DEFENCES, (43, 1, 13, 194, 63, 255, 36, 154, 172, 3, 12, 13, 273, 169, 69), strict=True))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), LONG_ONE_IN - 1])
 def test_no_promise_is_broken(seed):
     assert verdict(seed).failure is None
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from autoscaler.simulation.node import Node
 from autoscaler.simulation.server import ControllerLink, Json, VmLink
 from autoscaler.simulation.storm.broken import Broken
+from autoscaler.simulation.storm.outages import CLEARML
 from autoscaler.simulation.ways import LONGEST_DELAY_S
 from autoscaler.simulation.work import Execution, Task
 from autoscaler.simulation.world import World
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from autoscaler.simulation.storm.promises import Referee
 
 ABORT_TAKES_S = 90
+NOTICES_S = 180
+"""For the controller to find that a VM is silent, and look at its tasks."""
 PING_WITHIN_S = 3600
 """A controller that had a way to ClearML for so long could have kept the server's watchdog from a task."""
 WATCHDOG_REASON = "Forced stop (non-responsive)"
@@ -54,6 +57,8 @@ class Fates:
 
     def look(self) -> None:
         now, before = self._timeline.now, self._deaf_since
+        for task in [task for task in self._aborted if self._watchdog_came_first(task)]:
+            self._forget_abort(task)
         runs = (run for task in self._aborted for run in task.running if not (run.frozen or run.way.is_spoiled))
         self._deaf_since = {run: before.get(run, now) for run in runs if self._referee.node_of(run)}
         for run, since in self._deaf_since.items():
@@ -119,7 +124,7 @@ class Fates:
 
     def _started(self, execution: Execution) -> None:
         task, node_of = execution.task, self._referee.node_of
-        others = [run for run in task.running if run is not execution]
+        others = [run for run in task.running if run is not execution and not self._is_lost_from_sight(run)]
         if task in self._aborted and node_of(execution) and self._timeline.now - self._aborted[task] > ABORT_TAKES_S:
             raise Broken(2, f"task {task.id} was started, though its user has aborted it")
         for run in others:
@@ -152,14 +157,31 @@ class Fates:
         if caller is None or (endpoint == "tasks.stop" and "max_task_time" in body.get("status_reason", "")):
             self._user_called(endpoint, task)
         elif task in self._aborted and endpoint in WIPE_OUT_ABORT and self._could_not_know_of_abort(caller, task):
-            del self._aborted[task]
-            self._disowned.update(task.running)
+            self._forget_abort(task)
         elif isinstance(caller, ControllerLink | VmLink):
             if task in self._reopened:
                 raise Broken(2, f"{endpoint} was called on {task.id}, which its user has reopened")
             keeps_running = endpoint in ("tasks.started", "tasks.stop") or body.get("new_status") == "in_progress"
             if not keeps_running and any(map(self.is_wanted, task.running)):
                 raise Broken(2 if endpoint == "tasks.enqueue" else 1, f"{endpoint} was called on {task.id}, which runs")
+
+    def _forget_abort(self, task: Task) -> None:
+        del self._aborted[task]
+        self._disowned.update(task.running)
+
+    def _watchdog_came_first(self, task: Task) -> bool:
+        """It wrote over an abort that neither the task's VM nor any controller could have read."""
+        aborted_at, stopped_at = self._aborted[task], self._world.server.forced_stops.get(task.id, -math.inf)
+        if stopped_at < aborted_at or self._abort_read_by[task]:
+            return False
+        outage = self._referee.outages.around(CLEARML, aborted_at, stopped_at, NOTICES_S)
+        return bool(outage and outage[0] <= aborted_at + NOTICES_S and outage[1] >= stopped_at - NOTICES_S)
+
+    def _is_lost_from_sight(self, run: Execution) -> bool:
+        """A restore has wiped out its VM's word of it, the VM is silent, and no controller was there to remember."""
+        node, at = self._referee.node_of(run), self._restored_at
+        is_silent = node and run.started_at <= at and self._referee.heard[node][0] <= at
+        return bool(is_silent and self._referee.outages.around(CLEARML, at, at + LONGEST_DELAY_S))
 
     def _read(self, ids: Iterable[str]) -> None:
         caller = self._world.server.caller
