@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import structlog
 
 from autoscaler.sandbox import Sandbox
 from tests.fakes.azure import FakeAzure
@@ -65,6 +66,7 @@ def _default_log_levels():
     """A command that runs in this process sets them, and a quiet one would silence the tests after it."""
     logging.root.setLevel(logging.WARNING)
     logging.getLogger("autoscaler").setLevel(logging.NOTSET)
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET))
 
 
 @pytest.fixture

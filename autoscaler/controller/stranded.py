@@ -49,8 +49,11 @@ class Stranded:
 
     def _is_running(self, task: str) -> bool:
         """It has been enqueued again, and a VM gave it up because its earlier run has yet to end."""
-        with self._fleet.lock:
-            return any(task in vm.live_runs for vm in self._fleet.living())
+        fleet = self._fleet
+        with fleet.lock:
+            # A restore brings back the mailboxes of gone VMs, and a cloud that has left the config cannot be asked.
+            known = (vm for vm in fleet.living() if not (vm.report_in_doubt and fleet.is_out_of_reach(vm.cloud)))
+            return any(task in vm.live_runs for vm in known)
 
     def _in_no_queue(self) -> dict[_Sighting, str]:
         """With the queue in which each belongs."""

@@ -34,7 +34,9 @@ class TestAws(WithDoctor):
         assert b"hunter2" not in gzip.decompress(b64decode(dry["UserData"]))
         assert tags_by_resource(dry).keys() == tags_by_resource(real).keys()
         differing = {name for name in dry | real if dry.get(name) != real.get(name) and dry.get(name) != launch(dry)}
-        assert differing == {"DryRun", "ClientToken", "UserData"}
+        # The settings tag is encrypted, and `doctor` does not fetch the fleet's key.
+        encrypted = {name.removesuffix("Key") + "Value" for name in dry if dry[name] == "autoscaler-settings"}
+        assert differing == {"DryRun", "ClientToken", "UserData", *encrypted}
 
     def test_bad_credentials_are_said_once(self, doctor, ec2):
         ec2.fail_next("DescribeInstances", "AuthFailure")

@@ -12,6 +12,7 @@ REFUSED = {
     "machines": [{"cloud": "aws", "type": "g5.xlarge", "price_per_hour": 1}],
     "agent": {
         "env": {"HF_TOKEN": "$HF_TOKEN"},
+        "package_manager": "uv",
         "conf": "agent.package_manager.type = conda\nsdk.aws.s3.secret = ${S3_SECRETT}",
         "init_script": "export API_TOKEN=planted",
     },

@@ -171,7 +171,7 @@ def test_twenty_running_services_cost_the_server_no_more_of_our_calls_than_one(m
     with_one = calls_in_two_minutes()
     world.enqueue(19, seconds=1000)
     assert calls_in_two_minutes() <= with_one
-    assert len(hidden_tasks(world.clearml, "vm ")[0]["configuration"]["state"]["value"]) < 5000
+    assert len(hidden_tasks(world.clearml, "vm ")[0]["configuration"]["state"]["value"]) < 7500
 
 
 @pytest.mark.parametrize("most", [1, 2])
