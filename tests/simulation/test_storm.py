@@ -8,6 +8,7 @@ from autoscaler.controller import controller
 from autoscaler.controller.controls import Controls
 from autoscaler.controller.lease import Lease
 from autoscaler.controller.lost_tasks import LostTasks
+from autoscaler.controller.run_watch import RunWatch
 from autoscaler.controller.stranded import Stranded
 from autoscaler.controller.succession import Succession
 from autoscaler.planning import removal, sizing
@@ -44,12 +45,13 @@ DEFENCES = {
         "is_run_of",
         lambda task, worker, *_, **__: task.get("last_worker") == worker,
     ),
+    "the tasks of silent VMs are pinged": (1, RunWatch, "_look_after_silent_vms", lambda self: None),
     "a renamed pool keeps its VMs": (3, KnownPools, "name_of", lambda self, vm: vm.pool),
     "a spent budget holds tasks back": (5, Controls, "_only_tasks", lambda self, vm: None),
     "a wrong clock is set by the server's": (5, controller, "corrected", lambda clock, *_: clock),
 }
 # In the same order: a seed that has failed without it. It is tried first, only to save the search.
-LIKELY_SEEDS = dict(zip(DEFENCES, (43, 1, 13, 194, 63, 255, 36, 154, 172, 3, 12, 13, 273, 169, 69), strict=True))
+LIKELY_SEEDS = dict(zip(DEFENCES, (43, 1, 13, 194, 63, 255, 36, 154, 172, 3, 12, 13, 9049, 273, 169, 69), strict=True))
 
 
 @pytest.mark.parametrize("seed", [*range(20), LONG_ONE_IN - 1])

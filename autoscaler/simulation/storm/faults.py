@@ -255,7 +255,16 @@ def vm_is_cut_off_for_good(storm: "Storm") -> object:
 @fault(2)
 def all_vms_are_cut_off(storm: "Storm") -> object:
     seconds = storm.rng.choice((0.6 * storm.busy_limit_s, 1.25 * storm.busy_limit_s, 1.7 * storm.busy_limit_s, None))
-    return _spoil(storm, [node.way for node in storm.world.nodes.values()], seconds, "cuts")
+    how = _spoil(storm, [node.way for node in storm.world.nodes.values()], seconds, "cuts")
+    if seconds and storm.rng.random() < 0.6:
+        storm.new_vms_cut_until = max(storm.new_vms_cut_until, storm.timeline.now + seconds)
+        return how, "and so are new ones"
+    return how
+
+
+def cut_off_if_network_is(storm: "Storm", node: Node) -> None:
+    if (seconds := storm.new_vms_cut_until - storm.timeline.now) > 0:
+        _spoil(storm, [node.way], seconds, "cuts")
 
 
 @fault(3)

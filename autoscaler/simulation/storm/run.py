@@ -17,7 +17,7 @@ from autoscaler.simulation.server import Json
 from autoscaler.simulation.storm import people, scenario  # noqa: F401 (importing `people` registers its faults)
 from autoscaler.simulation.storm.bill import Bill
 from autoscaler.simulation.storm.broken import Broken
-from autoscaler.simulation.storm.faults import FAULTS, WORST_MOMENTS, Fault
+from autoscaler.simulation.storm.faults import FAULTS, WORST_MOMENTS, Fault, cut_off_if_network_is
 from autoscaler.simulation.storm.outages import CLEARML
 from autoscaler.simulation.storm.promises import IN_FLIGHT_S, Referee
 from autoscaler.simulation.storm.skipping import Skipper
@@ -51,6 +51,7 @@ class Storm:
         self.excused_share = 0.0
         """Of the stormy time, in which a fault kept a VM from coming."""
         self.bad_boots: list[Callable[[Node], None]] = []
+        self.new_vms_cut_until = -math.inf
         self._cued: dict[str, list[Fault]] = defaultdict(list)
         self._storm_s, self._boot_s = self.rng.choice(scale.storm_s), self.rng.choice(scale.boot_s)
         self._calm_at = START + self._storm_s
@@ -284,6 +285,7 @@ class Storm:
     def _boot(self, node: Node) -> None:
         seconds = self._boot_s * self.rng.uniform(0.8, 1.2)
         self._cue("launch", node)
+        cut_off_if_network_is(self, node)
         if not self.world.server.task(json.loads(node.box.user_data)["bundle"]["task"]):
             self.tell(f"{node} finds no bundle")
             return
