@@ -90,7 +90,7 @@ class Storm:
         self.bad_boots.clear()
         while timeline.now < self._calm_at:
             timeline.run_until(self._calm_at)
-        if referee.outages.unknown_clouds or (self._was_restored and len(world.config.clouds) < len(scenario.CLOUDS)):
+        if referee.outages.unknown_clouds:
             self.tell("the user puts a cloud back, as the controller's warning says")
             clouds = dict.fromkeys(scenario.CLOUDS, next(iter(world.config.clouds.values())))
             self.restart_with(dataclasses.replace(world.config, clouds=clouds))
