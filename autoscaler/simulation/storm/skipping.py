@@ -13,7 +13,7 @@ from autoscaler.simulation.world import World
 IN_FULL_S = 40
 LEAD_S = 18
 """So much is played in full before each event, which leaves time for a heartbeat of the controller."""
-ROUTINE = ("workers.", "tasks.ping", "tasks.get", "queues.get_by_id", "auth.")
+ROUTINE = ("workers.", "tasks.ping", "tasks.get", "queues.get", "auth.")
 
 
 class Skipper:
