@@ -100,4 +100,4 @@ def predates(task: Row, started: str, began: str) -> bool:
 def is_superseded(task: Row, worker: str, began: str) -> bool:
     """Another worker has started the task since this run began, as it can after a reset."""
     is_later = (task.get("started") or "") > began
-    return is_later and task["status"] == "in_progress" and task.get("last_worker") != worker
+    return is_later and task["status"] == "in_progress" and task.get("last_worker") not in (None, "", worker)

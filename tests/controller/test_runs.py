@@ -394,3 +394,15 @@ def test_task_that_is_reset_and_enqueued_runs_though_its_old_agent_stops_it_on_i
     model.server.answer_to(agent, "tasks.stopped", {"task": task.id, "status_reason": STOPPED_BY_AGENT}, Exception)
     agent.die(0, "DONE")
     assert most_copies(model, task, lambda: task.completed) == 1
+
+
+def test_run_that_starts_its_own_task_again_after_a_reset_goes_on(make_model):
+    model = make_model()
+    [task] = model.busy_vms(1, seconds=200)
+    [agent] = task.running
+    model.run(20)
+    agent.frozen = True
+    reset_and_enqueue(model, task)
+    model.server.answer_to(agent, "tasks.started", {"task": task.id}, Exception)
+    model.run(15)
+    assert task.running == [agent]
