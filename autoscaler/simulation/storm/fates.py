@@ -159,7 +159,7 @@ class Fates:
         elif task in self._aborted and endpoint in WIPE_OUT_ABORT and self._could_not_know_of_abort(caller, task):
             self._forget_abort(task)
         elif isinstance(caller, ControllerLink | VmLink):
-            if task in self._reopened:
+            if task in self._reopened and not (endpoint == "tasks.stopped" and task in self._aborted):
                 raise Broken(2, f"{endpoint} was called on {task.id}, which its user has reopened")
             keeps_running = endpoint in ("tasks.started", "tasks.stop") or body.get("new_status") == "in_progress"
             if not keeps_running and any(map(self.is_wanted, task.running)):
