@@ -178,10 +178,11 @@ class Fates:
         return bool(outage and outage[0] <= aborted_at + NOTICES_S and outage[1] >= stopped_at - NOTICES_S)
 
     def _is_lost_from_sight(self, run: Execution) -> bool:
-        """A restore has wiped out its VM's word of it, the VM is silent, and no controller was there to remember."""
+        """A restore has wiped out its VM's word of it, the VM has not spoken since, and no controller remembers it."""
         node, at = self._referee.node_of(run), self._restored_at
         is_silent = node and run.started_at <= at and self._referee.heard[node][0] <= at
-        return bool(is_silent and self._referee.outages.around(CLEARML, at, at + LONGEST_DELAY_S))
+        is_unread = at - run.started_at <= self._world.tick_s
+        return bool(is_silent and (is_unread or self._referee.outages.around(CLEARML, at, at + LONGEST_DELAY_S)))
 
     def _read(self, ids: Iterable[str]) -> None:
         caller = self._world.server.caller

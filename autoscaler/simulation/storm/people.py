@@ -86,8 +86,9 @@ def user_reopens_a_task(storm: "Storm") -> object:
 
 @fault(2)
 def user_renames_a_queue(storm: "Storm") -> object:
+    """Nothing ties a queue to its pool until a controller has read it and written its id in a heartbeat."""
     name, queue = _some_queue(storm)
-    if queue:
+    if queue and storm.heartbeats > storm.heartbeats_before_queue.get(name, 0) + 1:
         storm.world.queue_names[name] = f"{name}-{storm.timeline.now:.0f}"
         storm.world.server.call("queues.update", queue=queue["id"], name=storm.world.queue_names[name])
     return name

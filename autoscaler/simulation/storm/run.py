@@ -52,6 +52,9 @@ class Storm:
         """Of the stormy time, in which a fault kept a VM from coming."""
         self.bad_boots: list[Callable[[Node], None]] = []
         self.new_vms_cut_until = -math.inf
+        self.heartbeats = 0
+        self.heartbeats_before_queue: dict[str, int] = {}
+        """By name, how many had been written when it was made."""
         self._cued: dict[str, list[Fault]] = defaultdict(list)
         self._storm_s, self._boot_s = self.rng.choice(scale.storm_s), self.rng.choice(scale.boot_s)
         self._calm_at = START + self._storm_s
@@ -275,7 +278,10 @@ class Storm:
             faults.clear()
 
     def _cue_by_call(self, endpoint: str, body: Json) -> None:
+        if endpoint == "queues.create":
+            self.heartbeats_before_queue[body["name"]] = self.heartbeats
         if endpoint == "tasks.edit_configuration":
+            self.heartbeats += body["configuration"][-1]["name"] == "heartbeat"
             text, node = body["configuration"][-1]["value"], self.world.by_mailbox.get(body["task"])
             endpoint = "drained" if '"phase": "drained"' in text else "drain" if '"mode"' in text else ""
             self._cue(endpoint, node)
