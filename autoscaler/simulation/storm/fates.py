@@ -125,6 +125,9 @@ class Fates:
     def _started(self, execution: Execution) -> None:
         task, node_of = execution.task, self._referee.node_of
         others = [run for run in task.running if run is not execution and not self._is_lost_from_sight(run)]
+        if len(task.running) > len(others) + 1:
+            # Of two copies that nobody could have prevented, either may be ended.
+            self._disowned.update(task.running)
         if task in self._aborted and node_of(execution) and self._timeline.now - self._aborted[task] > ABORT_TAKES_S:
             raise Broken(2, f"task {task.id} was started, though its user has aborted it")
         for run in others:
