@@ -1,1 +1,1 @@
-"""Seeded runs of the simulation in which things go wrong, with the four promises checked throughout."""
+"""Seeded runs of the simulation in which things go wrong, with the five promises checked throughout."""
