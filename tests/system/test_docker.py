@@ -184,7 +184,8 @@ def test_a_user_other_than_root_can_read_the_sitecustomize(guest):
         "-c",
         "python3 -c 'import socket; print(socket.socket.connect)'",
     ]
-    assert "with_keepalive" in guest.run(f"{HOME}/bin/docker", *command)
+    # The end of the last task clears the files of slot 0, perhaps only now.
+    assert "with_keepalive" in guest.run("env", "AUTOSCALER_SLOTS=1", f"{HOME}/bin/docker", *command)
 
 
 @pytest.mark.parametrize("container_image", ["with-python", "without-python"])
