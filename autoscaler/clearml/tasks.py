@@ -144,7 +144,10 @@ def requeue(server: Server, task: CutOffTask, queue: str, *, silenced_its_vm: bo
 def _make_draft(server: Server, task: str, reason: str) -> bool:
     """False on a server before 1.11, which cannot dequeue a task that runs."""
     try:
-        answer = server.call("tasks.dequeue", task=task, new_status="created", status_reason=reason)
+        # A restore, or a VM that repeats its hand-back, leaves a task in its queue, where it could not be put again.
+        answer = server.call(
+            "tasks.dequeue", task=task, new_status="created", status_reason=reason, remove_from_all_queues=True
+        )
     except Refused as refusal:
         if refusal.subcode in (UNKNOWN_TASK, WRONG_STATUS):
             return False

@@ -27,6 +27,7 @@ class Endings:
                 return WITHDRAWN
             self._tasks.hand_back(claim, runs.RECLAIMED_REASON)
             return HANDED_BACK
+        self._tasks.leave_queue(claim, task)
         if claim.superseded or not runs.is_run_of(task, claim.worker, claim.started) or self._has_moved_on(claim, task):
             return WITHDRAWN
         claim.note(task)

@@ -25,6 +25,8 @@ class Claim:
     started: str = ""
     began: str = ""
     """The task's `started` and `status_changed` on the server, just after this VM started it."""
+    unqueued: str = ""
+    """A later `started`, for which the task has been taken out of its queue."""
     waits: bool = False
     """Its console has been told that it waits for an earlier run to end."""
     aborted: bool = False

@@ -30,6 +30,7 @@ class RunWatch:
         now, tasks = self._clock(), self._tasks.statuses(claims)
         for claim in claims:
             task = tasks.get(claim.task, {})
+            self._tasks.leave_queue(claim, task)
             if runs.predates(task, claim.started, claim.began):
                 log.warning("the server has forgotten that task %s runs here; it is marked as running", claim.task)
                 self._tasks.reclaim(claim)

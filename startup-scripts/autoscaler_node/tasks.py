@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 from autoscaler_node import runs
@@ -113,6 +114,19 @@ class Tasks:
     def reclaim(self, claim: Claim) -> None:
         reclaim(self._api, claim.task, claim.worker)
         claim.note_start(self.status(claim))
+
+    def leave_queue(self, claim: Claim, task: runs.Row) -> None:
+        """`Task.init` can hide a restore, which leaves the task in its queue. A pop would undo a later abort."""
+        started = task.get("started")
+        if not started or started in (claim.started, claim.unqueued) or runs.is_cut_off(task):
+            return
+        if task["status"] in ("in_progress", "stopped") and (claim.aborted or not runs.is_still_wanted(task)):
+            try:
+                self._api.call("queues.remove_task", queue=claim.queue, task=claim.task)
+            except ApiError as error:
+                if error.status != HTTPStatus.BAD_REQUEST:
+                    raise
+            claim.unqueued = started
 
     def abort(self, claim: Claim) -> None:
         self._api.call("tasks.stop", task=claim.task, status_reason="it was aborted, and then marked as started")

@@ -249,6 +249,34 @@ def test_task_that_a_backup_has_in_its_queue_is_not_started_again(make_model, an
     assert len(task.executions) == 1
 
 
+@pytest.mark.parametrize("wait_s", [0, 45], ids=["at once", "later"])
+def test_abort_stands_though_a_restore_has_left_the_task_in_its_queue(make_model, any_server, wait_s):
+    model = make_model(max=1, idle_timeout="1h")
+    [task] = model.enqueue(seconds=HOUR)
+    backup = model.server.backup()
+    model.run_until(lambda: task.running)
+    model.run(20)
+    model.server.restore(backup)
+    # `Task.init` does this, and so hides the restore from the VM and the controller.
+    model.server.call("tasks.started", task=task.id, force=True)
+    model.run(wait_s)
+    model.server.call("tasks.stop", task=task.id)
+    model.run(300)
+    assert (model.server.task(task.id)["status"], len(task.executions)) == ("stopped", 1)
+
+
+def test_task_that_still_stands_in_its_queue_is_requeued(make_model):
+    model = make_model(max=1)
+    [task] = model.busy_vms(1, seconds=300)
+    model.run(20)
+    model.server.call(
+        "queues.add_task", queue=model.server.task(task.id, "execution")["execution"]["queue"], task=task.id
+    )
+    preempt(model, node_of(model, task))
+    model.run_until(lambda: task.completed, 900)
+    assert len(task.executions) == 2
+
+
 def test_task_that_a_backup_shows_running_on_a_vm_that_has_finished_it_is_run_again(make_model):
     model = make_model(idle_timeout="1h")
     [task] = model.busy_vms(1, seconds=100)
