@@ -34,6 +34,9 @@ def ends_now(vm: Vm, pool: Pool, down: Down | None, now: float) -> Terminate | N
         if vm.state is VmState.BOOTING and now - vm.watched_since > pool.boot_timeout.total_seconds():
             progress = f"it was at step {vm.report.step}" if vm.report else "it never reached ClearML"
             return Terminate(vm, Reason.BOOT_TIMEOUT, f"not ready in {format_duration(pool.boot_timeout)}; {progress}")
+        if vm.state is VmState.READY and vm.draining:
+            # It will never be admitted, so no limit on silence would ever end it.
+            return Terminate(vm, Reason.DRAINED, "it was told to drain, and it was never admitted")
         return None
     return given_up_on(vm, pool, now)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoscaler.clearml.messages import Down, RunningTask, State
+from autoscaler.clearml.messages import Down, DrainOrder, RunningTask, State
 from autoscaler.config import Config, MachineEntry, Pool, Queue
 from autoscaler.planning.machines import machine_keys
 from autoscaler.planning.planner import plan
@@ -151,6 +151,14 @@ def test_resting_offers_give_way_to_the_next_zone_and_then_the_next_machine():
 def test_nothing_is_launched_while_a_cloud_is_uncounted():
     decided = decide(make_pool(min=1), 1, uncounted={"aws": "not listed yet"})
     assert (decided.actions, decided.waiting[0].reason) == ([], "not listed yet")
+
+
+def test_vm_that_an_earlier_controller_told_to_drain_is_ended_if_it_was_never_admitted():
+    pool, order = make_pool(), DrainOrder(number=1, mode="after_tasks", reason="outdated")
+    sure = vm(pool, "ready", admission=Admission.NO, drain=order)
+    unsure = vm(pool, "ready", admission=Admission.UNKNOWN, drain=order)
+    ended = [action.vm for action in decide(pool, vms=[sure, unsure]).actions if isinstance(action, Terminate)]
+    assert ended == [sure]
 
 
 def test_vm_that_might_have_been_admitted_is_not_ended_at_the_boot_timeout():
