@@ -3,11 +3,14 @@
 import uuid
 from pathlib import Path
 
+import pytest
+
 from autoscaler.provider import FLEET_TAG, Context, LaunchRequest, Machine, Pending
 from autoscaler_azure import AzureOptions, AzureProvider, AzureSettings
 from tests.fakes.azure_model import SIZE
 
 SCRIPT = b"\x1f\x8b boot script"
+both_modes = pytest.mark.parametrize("mode", ["Uniform", "Flexible"])
 
 
 def provider_for(cloud, fleet="acme", **changes):

@@ -17,14 +17,7 @@ from autoscaler.provider import (
 from autoscaler_azure.adopted_launch import IDLE_SCRIPT
 from autoscaler_azure.ledger import Entry, check_room, read_ledger, tags_with
 from autoscaler_azure.resources import ScaleSet, mark
-from tests.fakes.azure_driver import SCRIPT, ids, launch, outcome, provider_for, request_for, step_until
-
-both_modes = pytest.mark.parametrize("mode", ["Uniform", "Flexible"])
-
-
-@pytest.fixture
-def mode():
-    return "Uniform"
+from tests.fakes.azure_driver import SCRIPT, both_modes, ids, launch, outcome, provider_for, request_for, step_until
 
 
 @pytest.fixture

@@ -12,14 +12,7 @@ import pytest
 from autoscaler.provider import NoCapacity, Pending, ProviderError, Unclear
 from autoscaler_azure.adopted_launch import IDLE_SCRIPT
 from autoscaler_azure.resources import mark
-from tests.fakes.azure_driver import ids, launch, outcome, provider_for, request_for
-
-both_modes = pytest.mark.parametrize("mode", ["Uniform", "Flexible"])
-
-
-@pytest.fixture
-def mode():
-    return "Uniform"
+from tests.fakes.azure_driver import both_modes, ids, launch, outcome, provider_for, request_for
 
 
 @pytest.fixture

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def mode():
+    """Of a user's Azure scale set."""
+    return "Uniform"
