@@ -32,6 +32,7 @@ class ModelServer:
         self.on_tasks_read: Callable[[Iterable[str]], None] = lambda tasks: None
         """By their ids."""
         self.before_restore: Callable[[], None] = lambda: None
+        self.after_restore: Callable[[], None] = lambda: None
         self.forced_stops: dict[str, float] = {}
         """By task, when the watchdog last stopped it."""
 
@@ -75,6 +76,7 @@ class ModelServer:
         known = self.call("tasks.get_all", only_fields=["id"])["tasks"]
         self.before_restore()
         self._api.restore(backup)
+        self.after_restore()
         for task in known:
             self.on_task_changed(task["id"])
 

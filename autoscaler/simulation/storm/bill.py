@@ -7,7 +7,7 @@ from autoscaler.clearml.board import Board
 from autoscaler.config.models import Config
 from autoscaler.simulation.cloud import Box
 from autoscaler.simulation.storm.broken import Broken
-from autoscaler.simulation.storm.outages import UNLISTED_S
+from autoscaler.simulation.storm.outages import CLEARML, UNLISTED_S
 from autoscaler.simulation.work import Execution, Task
 from autoscaler.simulation.world import World
 
@@ -89,7 +89,8 @@ class Bill:
             end = min(end, outage[0] - END_KNOWN_TO_S)
         # Only the state database knows the price of a machine that has left the config.
         left_at = self._referee.left_config_at(box)
-        return min([end, *(at - END_KNOWN_TO_S for at in self._outages.forgot_at if at >= left_at)])
+        lost = (self._outages.around(CLEARML, at, at) or (at, at) for at in self._outages.forgot_at if at >= left_at)
+        return min([end, *(since - END_KNOWN_TO_S for since, _ in lost)])
 
     def _latest_end(self, box: Box) -> float:
         if box.ended_at is None:

@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from autoscaler.simulation.agent import END_REASONS
 from autoscaler.simulation.node import Node
 from autoscaler.simulation.server import ControllerLink, Json, VmLink
 from autoscaler.simulation.storm.broken import Broken
@@ -23,7 +24,7 @@ NOTICES_S = 180
 PING_WITHIN_S = 3600
 """A controller that had a way to ClearML for so long could have kept the server's watchdog from a task."""
 WATCHDOG_REASON = "Forced stop (non-responsive)"
-WIPE_OUT_ABORT = ("tasks.started", "tasks.dequeue", "tasks.enqueue")
+WIPE_OUT_ABORT = ("tasks.started", "tasks.dequeue", "tasks.enqueue", "tasks.failed")
 ENDED = ("completed", "failed", "stopped")
 
 
@@ -47,9 +48,11 @@ class Fates:
         self._uncounted: Counter[Task] = Counter()
         """Pops that must not count towards `max_requeues`."""
         self._restored_at = -math.inf
+        self.wiped_at: dict[Node, list[float]] = defaultdict(list)
+        """When its mailbox was deleted or restored."""
         world.on_start, world.on_killed, world.on_obeyed = self._started, self._killed, self._obeyed
         world.server.listeners.append(self._called)
-        world.server.before_restore = self._restored
+        world.server.before_restore, world.server.after_restore = self._restored, self._keep_restored_endings
         world.server.on_tasks_read = self._read
 
     def is_wanted(self, execution: Execution) -> bool:
@@ -132,20 +135,23 @@ class Fates:
             raise Broken(2, f"task {task.id} was started, though its user has aborted it")
         for run in others:
             # After a reset or a restore, a worker of the user's own races with any other, whatever we do.
-            by_user = run in self._disowned or run.started_at <= self._restored_at
+            by_user = run in self._disowned or min(run.started_at, task.popped_at) <= self._restored_at
             if not by_user or (node_of(run) and node_of(execution)):
                 raise Broken(2, f"task {task.id} was started while it ran")
+            self._disowned.add(run)
         allowed = max(
             pool.max_requeues for config in self._referee.configs_since(-math.inf) for pool in config.pools.values()
         )
         frozen = sum(run.frozen and run.started_at > self._restored_at for run in task.executions[:-1])
         if task.freezes_vm_after_s is not None and frozen > allowed and not self._uncounted[task]:
             raise Broken(2, f"task {task.id} was started again, though it has frozen {frozen} VMs")
-        if task.completed:
+        if task.completed and any(map(node_of, task.executions[-2:])):
             raise Broken(2, f"task {task.id} was started though it had completed")
 
     def _called(self, endpoint: str, body: Json) -> None:
         task, caller = self._world.tasks.get(body.get("task", "")), self._world.server.caller
+        if endpoint == "tasks.delete" and (node := self._world.by_mailbox.get(body["task"])):
+            self.wiped_at[node].append(self._timeline.now)
         if not task or endpoint.removeprefix("tasks.") not in (
             *ENDED,
             "stop",
@@ -165,7 +171,9 @@ class Fates:
             if task in self._reopened and not (endpoint == "tasks.stopped" and task in self._aborted):
                 raise Broken(2, f"{endpoint} was called on {task.id}, which its user has reopened")
             keeps_running = endpoint in ("tasks.started", "tasks.stop") or body.get("new_status") == "in_progress"
-            if not keeps_running and any(map(self.is_wanted, task.running)):
+            if not keeps_running and any(
+                self.is_wanted(run) and not self._is_lost_from_sight(run) for run in task.running
+            ):
                 raise Broken(2 if endpoint == "tasks.enqueue" else 1, f"{endpoint} was called on {task.id}, which runs")
 
     def _forget_abort(self, task: Task) -> None:
@@ -183,9 +191,11 @@ class Fates:
     def _is_lost_from_sight(self, run: Execution) -> bool:
         """A restore has wiped out its VM's word of it, the VM has not spoken since, and no controller remembers it."""
         node, at = self._referee.node_of(run), self._restored_at
-        is_silent = node and run.started_at <= at and self._referee.heard[node][0] <= at
-        is_unread = at - run.started_at <= self._world.tick_s
-        return bool(is_silent and (is_unread or self._referee.outages.around(CLEARML, at, at + LONGEST_DELAY_S)))
+        if not node or run.started_at > at or self._referee.heard[node][0] > at:
+            return False
+        wiped_at = min(moment for moment in (at, *self.wiped_at[node]) if moment >= self._referee.heard[node][0])
+        is_unread = wiped_at - run.started_at <= self._world.tick_s
+        return bool(is_unread or self._referee.outages.around(CLEARML, wiped_at, at + LONGEST_DELAY_S))
 
     def _read(self, ids: Iterable[str]) -> None:
         caller = self._world.server.caller
@@ -220,9 +230,17 @@ class Fates:
     def _restored(self) -> None:
         """What users and agents have done since the backup is undone, and may be done again."""
         self._restored_at = self._timeline.now
+        for node in self._world.nodes.values():
+            self.wiped_at[node].append(self._restored_at)
         for task in self._world.tasks.values():
             if task in self._aborted or self._world.server.task(task.id).get("status") in (*ENDED, "created"):
                 self._not_ours.add(task)
             self._uncounted[task], task.completed = 0, False
         self._disowned.update(run for task in self._aborted for run in task.running)
         self._aborted, self._reopened = {}, set()
+
+    def _keep_restored_endings(self) -> None:
+        """An end that the backup has from a task's agent stands, though its VM has handed the task back since."""
+        for task in self._world.tasks.values():
+            if not task.running and self._world.server.task(task.id).get("status_reason") in END_REASONS.values():
+                self._not_ours.add(task)

@@ -21,6 +21,8 @@ FIRST_BACK_OFF_S, FIRST_BACK_OFF_IF_DENIED_S = 30, 150
 LONGEST_AFTER_REFUSAL_S, LONGEST_AFTER_FAILED_BOOT_S = 600, 1800
 UNLISTED_S = 120
 """A VM that ended before it was ever listed is waited for."""
+REFUSED_FOR_GOOD_S, UNREACHABLE_FOR_GOOD_S = 900, 12 * 3600
+RETRY_IF_DENIED_S = 60
 CLEARML = ""
 """Stands beside the clouds' names."""
 
@@ -50,6 +52,7 @@ class Outages:
         self._refusals: dict[tuple[str, str, str], _BackOff] = {}
         self._failed_boots: dict[tuple[str, str], _BackOff] = {}
         self._unanswered: dict[str, tuple[str, str, int, float]] = {}
+        self._denied_at: dict[str, float] = {}
         self.forgot_at: list[float] = []
         """When a controller began without the state database of the one before."""
         self.unknown_clouds: set[str] = set()
@@ -63,6 +66,7 @@ class Outages:
         hosts = [host for host in world.hosts if _can_act(host, now)]
         host = max(hosts, key=lambda one: one.process.started_at if one.process else 0, default=None)
         unlisted = {name for name, cloud in world.clouds.items() if not host or not _can_list(host, cloud)}
+        self._denied_at |= {name: now for name, cloud in world.clouds.items() if cloud.faults["denied"]}
         if host and host.process is not self._leader:
             self._note_successor(host)
         elif host and not (self._take_over_s and unlisted):
@@ -75,6 +79,14 @@ class Outages:
 
     def is_out(self, name: str = CLEARML) -> bool:
         return name in self._out
+
+    def is_given_up(self, cloud: str) -> bool:
+        """It has left the config and stays out of reach, so only its VMs' own word shows that they exist."""
+        now, spans = self._timeline.now, self._spans[cloud]
+        if cloud in self._world.config.clouds or not spans or now - spans[-1][1] > RETRY_IF_DENIED_S:
+            return False
+        refuses = now - self._denied_at.get(cloud, -math.inf) <= RETRY_IF_DENIED_S
+        return now - spans[-1][0] > (REFUSED_FOR_GOOD_S if refuses else UNREACHABLE_FOR_GOOD_S) - RETRY_IF_DENIED_S
 
     def back_since(self, name: str = CLEARML) -> float:
         return self._spans[name][-1][1] if self._spans[name] else -math.inf
@@ -97,13 +109,13 @@ class Outages:
         has_zone = any(not refusal or now >= refusal.until for refusal in refusals)
         return has_zone and cloud not in self._out and not (back_off and now < back_off.until)
 
-    def unanswered(self, pool: str) -> list[str]:
-        """The cloud of each VM that was asked for with no clear answer, and may therefore exist."""
+    def unanswered(self) -> list[tuple[str, str]]:
+        """The pool and the cloud of each VM that was asked for with no clear answer, and may therefore exist."""
         now, launches = self._timeline.now, self._unanswered.values()
         return [
-            cloud
-            for of_pool, cloud, count, at in launches
-            if of_pool == pool and (cloud in self._out or now < max(at, self.back_since(cloud)) + UNLISTED_S)
+            (pool, cloud)
+            for pool, cloud, count, at in launches
+            if cloud in self._out or now < max(at, self.back_since(cloud)) + UNLISTED_S
             for _ in range(count)
         ]
 

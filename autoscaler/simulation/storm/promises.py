@@ -170,6 +170,9 @@ class Referee:
         if node not in self.heard:
             return False
         at, state = self.heard[node]
+        if any(0 <= wiped_at - at <= self._world.tick_s for wiped_at in self.fates.wiped_at[node]):
+            # No controller has read that word.
+            at -= HEARTBEAT_S
         if self._timeline.now - at <= self._limits.silence_timeout.total_seconds():
             return False
         busy = json.loads(state).get("tasks")
@@ -191,12 +194,18 @@ class Referee:
         if now - self.heard.get(node, (now,))[0] > 2 * HEARTBEAT_S or now <= self._overdue_until.get(node, -math.inf):
             self.fell_silent.add(node)
 
+    def _can_be_counted(self, box: Box) -> bool:
+        node = self._world.nodes.get(box.instance.id)
+        is_heard = node and self._timeline.now - self.heard.get(node, (-math.inf,))[0] < 2 * HEARTBEAT_S
+        is_given_up = self.outages.is_given_up(box.cloud) and not is_heard
+        return not (is_given_up or box.cloud in self.outages.unknown_clouds)
+
     def _launched(self, box: Box) -> None:
         others = []
         for config in self.configs_since(self._timeline.now - IN_FLIGHT_S):
             name = self.present_name(box.instance.tags[POOL_TAG], config)
             others = [one for one in self.ours(name, config) if one is not box]
-            clouds = [one.cloud for one in others if one.cloud not in self.outages.unknown_clouds]
+            clouds = [one.cloud for one in others if self._can_be_counted(one)]
             pool = config.pools.get(name)
             if pool and any(has_room(pool, machine, clouds) for machine in pool.machines if machine.cloud == box.cloud):
                 return

@@ -93,12 +93,7 @@ class Storm:
         self.bad_boots.clear()
         while timeline.now < self._calm_at:
             timeline.run_until(self._calm_at)
-        if referee.outages.unknown_clouds:
-            self.tell("the user puts a cloud back, as the controller's warning says")
-            clouds = dict.fromkeys(scenario.CLOUDS, next(iter(world.config.clouds.values())))
-            self.restart_with(dataclasses.replace(world.config, clouds=clouds))
-        if self._cannot_know_of_resume():
-            self.resume()
+        self._heed_warnings()
         if world.config.budgets:
             self.tell("the user lifts the budgets")
             self.reload_with(scenario.without_budgets(world.config))
@@ -204,6 +199,15 @@ class Storm:
         if self.scale is scenario.LONG and rng.random() < 0.5:
             timeline.after(ROUTINE_RESTART_S, self._restart_daily)
 
+    def _heed_warnings(self) -> None:
+        """Again and again, as a crash that was set up in the storm can come in the calm."""
+        if self.referee.outages.unknown_clouds:
+            self.tell("the user puts a cloud back, as the controller's warning says")
+            clouds = dict.fromkeys(scenario.CLOUDS, next(iter(self.world.config.clouds.values())))
+            self.restart_with(dataclasses.replace(self.world.config, clouds=clouds))
+        if self._cannot_know_of_resume() and self.referee.waits.excused_until < math.inf:
+            self.resume()
+
     def _cannot_know_of_resume(self) -> bool:
         """A restore has brought a `down` back, and the controller never saw the `resume`, or has forgotten it."""
         outages = self.referee.outages
@@ -258,6 +262,7 @@ class Storm:
 
         def look() -> None:
             nonlocal broken
+            self._heed_warnings()
             if broken := complaint():
                 self.timeline.at(self.timeline.now + LOOK_EVERY_S, look, Turn.REFEREE)
 

@@ -71,7 +71,7 @@ class Waits:
             if node.box in referee.strangers and referee.present_name(node.pool) == name:
                 since = max(heard_at, self._outages.back_since(node.box.cloud))
                 clouds += [node.box.cloud] * (now < since + UNLISTED_S)
-        clouds += self._outages.unanswered(name)
+        clouds += [cloud for of, cloud in self._outages.unanswered() if referee.present_name(of) == name]
         return any(has_room(pool, machine, clouds) for machine in machines)
 
     def _is_coming(self, node: Node, pool: Pool) -> bool:
