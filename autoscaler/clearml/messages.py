@@ -49,6 +49,8 @@ class Run(Part):
     queue: str = ""
     """Its name in the config."""
     aborted: bool = False
+    never_began: bool = False
+    """The VM could not start it. The task's status reason says so too, until something writes over it."""
 
 
 class Package(Part):
@@ -171,6 +173,9 @@ class PoolNote(Part):
     max_requeues: int | None = None
     max_task_time: timedelta | None = None
     long_task_after: timedelta | None = None
+    silence_timeout: timedelta | None = None
+    busy_silence_timeout: timedelta | None = None
+    mass_silence_timeout: timedelta | None = None
 
 
 class Waited(Part):
@@ -185,6 +190,14 @@ class Waited(Part):
     closed_s: float = 0
 
 
+class Recount(Part):
+    """A controller's wait for the clouds to list the VMs that its state database does not know."""
+
+    store: str
+    left_s: dict[str, float]
+    """By cloud."""
+
+
 class Heartbeat(Message):
     host: str
     version: str
@@ -197,6 +210,9 @@ class Heartbeat(Message):
     """A digest of its `Seat`."""
     store: str | None = None
     """The id of the controller's store, once that is known to hold every VM."""
+    recount: Recount | None = None
+    pool_clouds: dict[str, tuple[str, ...]] = {}
+    """By pool, the clouds on which it can have VMs."""
     clouds: dict[str, int] = {}
     """The clouds in use, each with its number of VMs."""
     expected: dict[str, int] | None = None
@@ -214,7 +230,7 @@ class Heartbeat(Message):
     queues: dict[str, str] = {}
     """The id of each queue, by its name in the config."""
     former_queues: dict[str, str] = {}
-    """By id, the names of the last queues that others have replaced."""
+    """By id, the names of the last queues that others have replaced, or that have left the config."""
     waited: dict[str, Waited] = {}
     """By the VM's launch key and id, with a space between."""
     emptied_for: str | None = None

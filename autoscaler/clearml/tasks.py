@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from autoscaler.clearml.messages import Run
 from autoscaler.clearml.session import PAGE_SIZE, Refused, Server, get_all, suppress_refusal
 from autoscaler_node import runs
 from autoscaler_node.api import UNKNOWN_TASK, WRONG_STATUS
@@ -48,16 +49,16 @@ class CutOffTask:
         return self.never_began and self.never_began_before
 
 
-def cut_off_tasks(server: Server, *, stopped_since: float, known: Mapping[str, str] | None = None) -> list[CutOffTask]:
+def cut_off_tasks(server: Server, *, stopped_since: float, known: Mapping[str, Run] | None = None) -> list[CutOffTask]:
     """Those that are cut off if their worker is dead. Of the whole workspace: the server cannot filter by worker.
 
-    `known` holds, by task, the `started` stamps that VMs have reported of their runs.
+    `known` holds, by task, what VMs have reported of their runs.
     """
     period = [datetime.fromtimestamp(stopped_since, UTC).isoformat(), None]
     rows = get_all(server, "tasks", status=["in_progress"], only_fields=_FIELDS)
     rows += get_all(server, "tasks", status=["stopped", "created"], status_changed=period, only_fields=_FIELDS)
     by_id = {row["id"]: row for row in rows}
-    return [task for row in by_id.values() if (task := _if_cut_off(row, (known or {}).get(row["id"], "")))]
+    return [task for row in by_id.values() if (task := _if_cut_off(row, (known or {}).get(row["id"], Run())))]
 
 
 def read_tasks(server: Server, ids: Collection[str]) -> list[runs.Row]:
@@ -65,9 +66,9 @@ def read_tasks(server: Server, ids: Collection[str]) -> list[runs.Row]:
     return [row for batch in batches for row in get_all(server, "tasks", id=batch, only_fields=_FIELDS)]
 
 
-def _if_cut_off(row: runs.Row, started: str) -> CutOffTask | None:
+def _if_cut_off(row: runs.Row, run: Run) -> CutOffTask | None:
     worker, status, reason = row.get("last_worker") or "", row["status"], row.get("status_reason") or ""
-    if not runs.is_run_of(row, worker, started):
+    if not runs.is_run_of(row, worker, run.started):
         return None
     mark = runs.requeue_mark(row)
     # A clone inherits the mark, so it names its task.
@@ -88,7 +89,7 @@ def _if_cut_off(row: runs.Row, started: str) -> CutOffTask | None:
     if not is_cut_off:
         return None
     last_fate = marked[3] if marked and not counted else None
-    never_began = reason == runs.NEVER_BEGAN_REASON
+    never_began = run.never_began or reason == runs.NEVER_BEGAN_REASON
     is_told = runs.is_cut_off(row) and row.get("status_message") != "stopping"
     return CutOffTask(
         id=row["id"],
@@ -112,7 +113,7 @@ def _if_cut_off(row: runs.Row, started: str) -> CutOffTask | None:
 
 def _look_again(server: Server, task: CutOffTask) -> CutOffTask | None:
     """None if it has ended meanwhile, or if its user has reset it or started it again."""
-    now = next((_if_cut_off(row, task.started) for row in read_tasks(server, [task.id])), None)
+    now = next((_if_cut_off(row, Run(started=task.started)) for row in read_tasks(server, [task.id])), None)
     return now if now and (now.worker, now.started) == (task.worker, task.started) else None
 
 

@@ -190,7 +190,7 @@ class CloudWorker:
         fleet = self._fleet
         with fleet.lock:
             in_use = {vm.cloud for vm in fleet.living()} | {one.cloud for one in fleet.intents.values()}
-            if self.name not in in_use and self.name not in fleet.config.clouds:
+            if self.name not in {*in_use, *fleet.uncounted, *fleet.config.clouds}:
                 # A new dict, as other threads may be going through the old one.
                 fleet.clouds = {name: status for name, status in fleet.clouds.items() if name != self.name}
                 fleet.event("cloud-emptied", "it has left the config, and has no more VMs", cloud=self.name)

@@ -279,6 +279,7 @@ class Controller:
             on_trial=fleet.rests.on_trial(),
             replaced=Counter(pool for at, pool in self._replaced if now - at < HOUR_S),
             uncounted=self._succession.uncounted() if self._succession else {},
+            uncounted_by_pool=self._succession.uncounted_by_pool() if self._succession else {},
             awaited=self._succession.awaited() if self._succession else (),
             dropped=() if fleet.unheard_clouds() else in_use - fleet.config.clouds.keys(),
             out_of_reach=out_of_reach,
@@ -509,6 +510,7 @@ class Controller:
         with fleet.lock:
             gossip: dict[str, object] = {"tally": fleet.meter.tally, "boot_s": fleet.boot_times.usual}
             gossip["waited"] = self._waits.gossip()
+            gossip["recount"] = self._succession and self._succession.recount()
             gossip["former_queues"] = fleet.former_queues
             gossip["settings_key"] = fleet.settings_key
             gossip["moved_spend"] = fleet.meter.moved

@@ -1,7 +1,7 @@
 """What the controller knows, shared by its threads. Hold `lock` to touch it, and never across a network call."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import structlog
@@ -34,6 +34,7 @@ _NOT_OUR_WISH = {
     Reason.ENDED_BY_CLOUD,
 }
 OUT_OF_REACH_S = 900
+UNREACHABLE_FOR_GOOD_S = 12 * 3600
 _STORE = "the state database"
 
 
@@ -84,7 +85,11 @@ class Fleet:
         self.listeners: list[Callable[[Event], None]] = []
         """They hear of each event, on any thread and perhaps under the lock, so they must not wait or raise."""
         self.clouds = {name: CloudStatus() for name in config.clouds}
+        self.uncounted: Collection[str] = ()
+        """The clouds that may have yet to list VMs of the last controller."""
         self.record = FleetRecord()
+        self.rollbacks = 0
+        """How often the record has been found to have gone back in time."""
         self.live_probes: dict[str, ProbeClaim] = {}
         """Other than this one."""
         self.read_at: float | None = None
@@ -102,7 +107,7 @@ class Fleet:
         self.queue_ids: dict[str, str] = {}
         """By its name in the config, the queue that was last found for it. It is replaced, and never changed."""
         self.former_queues: dict[str, str] = {}
-        """By id, the config's names for queues that others have replaced. A popped task may still name one."""
+        """By id, the config's names for queues that were replaced or have left it. A popped task may name one."""
         self.renamed: dict[str, str] = {}
         """The present name of each queue that the config calls something else."""
         self.over_budget: set[tuple[str, str]] = set()
@@ -219,11 +224,12 @@ class Fleet:
         return self.read_at is not None and self.clock() < self.lease_until and self.has_seat
 
     def is_out_of_reach(self, cloud: str) -> bool:
-        """It has left the config, and either its settings or its credentials are gone too."""
+        """It has left the config, and its settings, its credentials or the cloud itself are gone too."""
         status = self.clouds.get(cloud)
         if not status or cloud in self.config.clouds or not status.error:
             return not status
-        return self.clock() - (status.listed_at or self._began_at) > OUT_OF_REACH_S
+        limit = OUT_OF_REACH_S if status.needs_a_person else UNREACHABLE_FOR_GOOD_S
+        return self.clock() - (status.listed_at or self._began_at) > limit
 
     def unheard_clouds(self) -> list[str]:
         """Those whose first listing has neither come nor failed."""

@@ -10,6 +10,7 @@ from autoscaler.controller.deadlock_watch import DeadlockWatch
 from autoscaler.controller.drift_watch import DriftWatch
 from autoscaler.controller.fleet import Fleet
 from autoscaler.controller.lease import Fenced
+from autoscaler.controller.listings import note_gone
 from autoscaler.controller.long_tasks import LongTasks
 from autoscaler.controller.lost_tasks import LostTasks
 from autoscaler.controller.other_workers import OtherWorkers
@@ -17,7 +18,7 @@ from autoscaler.controller.run_watch import RunWatch
 from autoscaler.controller.stranded import Stranded
 from autoscaler.planning.probe_vms import CLAIM_KEPT_S
 from autoscaler.planning.states import Reason, VmState
-from autoscaler.planning.vm import Vm
+from autoscaler.planning.vm import Vm, VmKey
 from autoscaler.store.store import StoreError
 
 REMEMBER_GONE_S = 60
@@ -49,6 +50,7 @@ class Housekeeping:
         self.long_tasks = LongTasks(fleet, fenced, self.bookkeeper.owners)
         self.deadlocks = DeadlockWatch(fleet, server)
         self._logged: set[str] = set()
+        self._recalled: set[VmKey] = set()
         self._tidy_at = fleet.clock() + TIDY_EVERY_S
 
     def keep_bundles(self, in_use: Collection[str]) -> None:
@@ -64,6 +66,7 @@ class Housekeeping:
             # First, as a VM's last seconds must be saved before the VM is forgotten.
             self.bookkeeper.save_if_due()
             self._runs.step()
+            self._recall_gone_vms()
             self.clear_after_gone_vms()
             self._stranded.step()
             self._tidy()
@@ -101,6 +104,18 @@ class Housekeeping:
                     fleet.forget(vm)
             elif vm.mailbox and fleet.clock() < now + DELETING_S:
                 self._delete_mailbox(vm, vm.mailbox)
+
+    def _recall_gone_vms(self) -> None:
+        """A restore brings back the mailboxes of gone VMs, and a cloud that has left the config cannot be asked."""
+        fleet = self._fleet
+        with fleet.lock:
+            unknown = {vm.key: vm for vm in fleet.living() if vm.cloud not in fleet.clouds and not vm.confirmed}
+        for vm in (vm for key, vm in unknown.items() if key not in self._recalled):
+            ends = fleet.store.events_since(vm.reported_at, "vm-gone")
+            if any((event.cloud, event.vm) == (vm.cloud, vm.id) for event in ends):
+                with fleet.lock:
+                    note_gone(fleet, vm, "it had gone before its mailbox came back")
+        self._recalled = set(unknown)
 
     def _delete_mailbox(self, vm: Vm, mailbox: str) -> None:
         fleet = self._fleet

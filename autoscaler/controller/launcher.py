@@ -6,7 +6,7 @@ from typing import Any
 
 from autoscaler.controller.cloud_calls import CloudCalls
 from autoscaler.controller.fleet import Fleet
-from autoscaler.controller.listings import take_in_launched
+from autoscaler.controller.listings import NEW_VM_LAGS, take_in_launched
 from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.vm import Admission
 from autoscaler.provider import (
@@ -38,6 +38,7 @@ class Launcher:
         self._fleet = fleet
         self._calls = calls
         self.wants_listing = False
+        self._store_failed = False
 
     def step(self) -> None:
         fleet, status = self._fleet, self._fleet.clouds[self._cloud]
@@ -48,8 +49,8 @@ class Launcher:
                 # By a reload, during the call for an earlier one.
                 continue
             now = fleet.clock()
-            if not fleet.in_charge and not (intent.unclear or intent.pending):
-                # It waits for ClearML, and no cloud owes it an answer.
+            if (self._store_failed or not fleet.in_charge) and not (intent.unclear or intent.pending):
+                # It waits for ClearML or the store, and no cloud owes it an answer.
                 intent.answered_at = now
             if self._is_needless(intent, now) or now - intent.created_at > REPLAY_FOR_S:
                 if intent.is_overdue(now):
@@ -70,7 +71,9 @@ class Launcher:
         """Call it with the fleet's lock held."""
         self.wants_listing = False
         for intent in self._intents():
-            if intent.abandoned and began_at >= intent.attempted_at + self.provider.listing_lag:
+            # A VM whose id is not known gets as long to be listed as with no state database.
+            lags = 1 if len(intent.found) >= intent.count or self._fleet.probe else NEW_VM_LAGS
+            if intent.abandoned and began_at >= intent.attempted_at + lags * self.provider.listing_lag:
                 self._fleet.settle(intent, "launched" if intent.found else "abandoned")
 
     def _is_needless(self, intent: Intent, now: float) -> bool:
@@ -83,7 +86,7 @@ class Launcher:
         )
 
     def _launch(self, intent: Intent) -> None:
-        fleet = self._fleet
+        fleet, self._store_failed = self._fleet, False
         try:
             request = self._stored_request(intent)
             with self._calls.guarded():
@@ -92,7 +95,7 @@ class Launcher:
                     raise NoCapacity("the cloud started no VM")
         except StoreError as error:
             fleet.trouble("the state database", "store-failed", f"nothing can be launched: {error}")
-            intent.retry_at = fleet.clock() + STORE_RETRY_S
+            intent.retry_at, self._store_failed = fleet.clock() + STORE_RETRY_S, True
         except ProviderError as error:
             self._failed(intent, error)
         else:

@@ -46,6 +46,8 @@ def take_in_instances(fleet: Fleet, cloud: str, instances: Iterable[Instance]) -
             _describe(fleet, vm, instance)
             fleet.changed(vm)
         vm.instance_state, vm.missing_since, vm.unlisted = instance.state, None, False
+        if instance.state is InstanceState.RUNNING:
+            vm.listed_running_at = fleet.clock()
         _follow(fleet, vm, instance)
 
 
@@ -81,7 +83,7 @@ def take_in_absence(fleet: Fleet, vm: Vm, lag: float, *, same_account: bool = Tr
     ended = same_account and vm.terminate_sent_at is not None and vm.terminate_sent_at <= vm.missing_since
     expected = vm.state is VmState.TERMINATING and (ended or vm.instance_state is InstanceState.TERMINATING)
     if expected or (fleet.has_gone_quiet(vm) and now - vm.missing_since >= lag):
-        _gone(fleet, vm, "the cloud no longer has it")
+        note_gone(fleet, vm, "the cloud no longer has it")
     elif not vm.confirmed and vm.admission is Admission.NO and vm.launch not in fleet.intents:
         fleet.move(vm, VmState.GONE, Reason.NOT_OURS, "it runs our boot script, but its cloud does not list it as ours")
     elif vm.heard_at > vm.missing_since + max(lag, LAST_WORD_S) and not vm.probe:
@@ -107,7 +109,7 @@ def _describe(fleet: Fleet, vm: Vm, instance: Instance) -> None:
 
 def _follow(fleet: Fleet, vm: Vm, instance: Instance) -> None:
     if instance.state is InstanceState.GONE:
-        _gone(fleet, vm, instance.reason or "")
+        note_gone(fleet, vm, instance.reason or "")
     elif instance.state is InstanceState.TERMINATING:
         if vm.state is not VmState.GONE:
             fleet.move(vm, VmState.TERMINATING, Reason.ENDED_BY_CLOUD, instance.reason or "")
@@ -117,7 +119,7 @@ def _follow(fleet: Fleet, vm: Vm, instance: Instance) -> None:
         update_state(fleet, vm, Reason.REPORTED, "")
 
 
-def _gone(fleet: Fleet, vm: Vm, why: str) -> None:
+def note_gone(fleet: Fleet, vm: Vm, why: str) -> None:
     if vm.state is VmState.GONE:
         return
     fleet.move(vm, VmState.GONE, Reason.REMOVED if vm.state is VmState.TERMINATING else Reason.ENDED_BY_CLOUD, why)

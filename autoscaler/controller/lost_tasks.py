@@ -58,7 +58,9 @@ class LostTasks:
             vm.taken_back = ids
 
     def cut_off_tasks(self, vms: Iterable[Vm] = ()) -> list[CutOffTask]:
-        known = {task: run.started for vm in vms for task, run in vm.runs.items()}
+        # Of two VMs that tell of one task, the later run is the one that its status can be about.
+        told = sorted(((task, run) for vm in vms for task, run in vm.runs.items()), key=lambda pair: pair[1].began)
+        known = dict(told)
         return cut_off_tasks(self._server, stopped_since=self._server.now() - LOOK_BACK_S, known=known)
 
     def settle_task(self, task: CutOffTask, vm: Vm) -> None:
@@ -110,7 +112,10 @@ class LostTasks:
         if not any(queue.name == name for served in fleet.config.pools.values() for queue in served.queues):
             if task.queue and get_all(self._server, "queues", id=[task.queue], only_fields=["id"]):
                 return task.queue
-            if name or not pool.queues:
+            if name:
+                made_again = read_queues(self._server, [name], 1, fleet.queue_ids).get(name)
+                return made_again.id if made_again else None
+            if not pool.queues:
                 return None
             # The widest has room for the task, whichever queue it came from.
             name = max(pool.queues, key=lambda queue: queue.slots_per_task).name
@@ -129,7 +134,9 @@ def _may_have_died_with(vm: Vm, task: CutOffTask) -> bool:
     report = vm.report
     if report and (task.id in vm.runs or task.id in report.handed_back or any(t.id == task.id for t in report.tasks)):
         return True
-    if report and report.runs is not None:
+    if not report or vm.report_in_doubt:
+        return True
+    if report.runs is not None:
         # The VM would have listed the run, unless its agent was still reporting after the last state that was read.
         return datetime.fromisoformat(task.reported).timestamp() >= vm.reported_at
     # The watchdog may have stopped it days before the VM was lost.
@@ -141,8 +148,9 @@ def _runs_later(vm: Vm, task: CutOffTask) -> bool:
 
 
 def _was_removed_for_silence(vm: Vm) -> bool:
-    sent_at = vm.terminate_sent_at
-    return bool(vm.drain and vm.drain.reason == Reason.SILENT) or (sent_at is not None and vm.is_quiet(sent_at))
+    """While its cloud cannot be listed, a VM that was preempted looks silent too."""
+    is_removed = vm.terminate_sent_at is not None or (vm.drain and vm.drain.reason == Reason.SILENT)
+    return bool(is_removed) and vm.is_quiet(vm.listed_running_at)
 
 
 def _queue_name(task: CutOffTask, vm: Vm) -> str:

@@ -29,7 +29,11 @@ class QueueWatch:
                 self._news[name] = news
         self._missing = self._pools().keys() - queues.keys()
         fleet.queues = queues
-        former = {known: name for name, known in fleet.queue_ids.items() if name in queues and queues[name].id != known}
+        former = {
+            known: name
+            for name, known in fleet.queue_ids.items()
+            if name not in self._pools() or (name in queues and queues[name].id != known)
+        }
         fleet.former_queues = dict(list((fleet.former_queues | former).items())[-FORMER_QUEUES_KEPT:])
         fleet.queue_ids = fleet.queue_ids | {name: queue.id for name, queue in queues.items()}
         fleet.renamed = {name: queue.name for name, queue in queues.items() if queue.name != name}

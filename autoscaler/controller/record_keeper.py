@@ -14,6 +14,7 @@ from autoscaler.controller.fleet import Fleet
 from autoscaler.controller.lease import CLOCKS_AGREE_S, HEARTBEAT_STALE_S
 from autoscaler.store.records import RecordCopy
 from autoscaler.store.store import StoreError
+from autoscaler_node.runs import REPORTS_WITHIN_S
 
 FORCE_FRESH_S = 60
 """For so long a forced down holds with a controller that did not see it come. `down` renews it while it waits."""
@@ -115,6 +116,9 @@ class RecordKeeper:
         fleet = self._fleet
         self._board.read_all_next()
         fleet.seek_stranded_from = fleet.clock()
+        fleet.rollbacks += 1
+        # A task that the backup shows on a lost VM may run elsewhere by now, as its agent's next report will show.
+        fleet.requeues_from = max(fleet.requeues_from, fleet.clock() + REPORTS_WITHIN_S)
         if record.revision:
             kind, what = "clearml-restored", "ClearML has gone back to an earlier state, as after a restore"
         else:

@@ -1,10 +1,14 @@
 """Keeps the status of running tasks true where their VMs may be unable to: in a silence, and after a restore."""
 
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
 from autoscaler.clearml.messages import Run
 from autoscaler.clearml.session import Server, suppress_refusal
 from autoscaler.clearml.tasks import read_tasks
 from autoscaler.controller.fleet import Fleet
-from autoscaler.planning.vm import Vm
+from autoscaler.controller.lease import CLOCKS_AGREE_S
+from autoscaler.planning.vm import Vm, VmKey
 from autoscaler_node import runs
 from autoscaler_node.api import UNKNOWN_TASK, WRONG_STATUS
 from autoscaler_node.tasks import reclaim
@@ -20,32 +24,50 @@ class RunWatch:
         self._server = server
         self._look_at = fleet.clock()
         self._pinged_at: dict[str, float] = {}
-        self._seen_queued: set[tuple[str, str]] = set()
-        """Running tasks that stand in a queue, each with when it was added, once they have been looked at."""
+        self._looked_at: set[tuple[VmKey, str, object]] = set()
+        """Running tasks, each with the sign of a restore for which it has been looked at."""
+        self._rollbacks = 0
 
     def step(self) -> None:
-        self._reclaim_queued()
+        self._reclaim_forgotten()
         if self._fleet.clock() >= self._look_at:
             self._look_after_silent_vms()
             self._look_at = self._fleet.clock() + LOOK_EVERY_S
 
-    def _reclaim_queued(self) -> None:
+    def _reclaim_forgotten(self) -> None:
         fleet = self._fleet
         with fleet.lock:
-            added = {
-                task: at for queue in fleet.queues.values() for task, at in zip(queue.tasks, queue.added, strict=True)
-            }
-            running = {task: vm for vm in (fleet.living() if added else ()) for task in vm.live_runs if task in added}
-            # One that was enqueued before its run began has only just been popped, or has come back from a backup.
-            older = {(task, added[task]) for task, vm in running.items() if added[task] < vm.runs[task].began}
-            new = {task: _run_on(running[task], task) for task, _ in older - self._seen_queued}
-        for row in read_tasks(self._server, new):
-            vm, worker, run = new[row["id"]]
-            if runs.predates(row, run.started, run.began):
+            signs = {(vm.key, task, sign): (vm, task) for vm, task, sign in self._signs_of_restore()}
+            rollbacks = fleet.rollbacks
+            new = [(task, _run_on(vm, task)) for key, (vm, task) in signs.items() if key not in self._looked_at]
+        # The restore may have brought back the mailbox of an earlier run.
+        latest = dict(sorted(new, key=lambda pair: pair[1][2].began))
+        for row in read_tasks(self._server, latest):
+            vm, worker, run = latest[row["id"]]
+            if self._is_before(row["status_changed"], run) and runs.shows_no_trace(row, worker, run.started):
                 reclaim(self._server, row["id"], worker)
-                message = f"task {row['id']} runs on {vm.id}, and is taken out of the queue that a backup brought back"
+                message = f"task {row['id']} runs on {vm.id}, which a restored ClearML had forgotten: it is marked so"
                 fleet.event("task-reclaimed", message, vm=vm, warn=True)
-        self._seen_queued = older
+        self._looked_at, self._rollbacks = set(signs), rollbacks
+
+    def _signs_of_restore(self) -> Iterator[tuple[Vm, str, object]]:
+        fleet = self._fleet
+        added = {task: at for queue in fleet.queues.values() for task, at in zip(queue.tasks, queue.added, strict=True)}
+        rolled_back = fleet.rollbacks != self._rollbacks
+        for vm in fleet.living():
+            for task in vm.live_runs if added or vm.older_report or rolled_back else ():
+                # One that was enqueued before its run began has only just been popped, or has come back from a backup.
+                if task in added and self._is_before(added[task], vm.runs[task]):
+                    yield vm, task, added[task]
+                if vm.older_report:
+                    yield vm, task, ("beat", vm.older_report.beat)
+                if rolled_back:
+                    yield vm, task, fleet.rollbacks
+
+    def _is_before(self, stamp: str, run: Run) -> bool:
+        """A stamp in the future dates from before the server's clock was set back."""
+        now = datetime.fromtimestamp(self._server.now() + CLOCKS_AGREE_S, UTC).isoformat()
+        return stamp < run.began or run.began <= now < stamp
 
     def _look_after_silent_vms(self) -> None:
         fleet, now = self._fleet, self._fleet.clock()

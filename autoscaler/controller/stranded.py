@@ -10,6 +10,8 @@ from autoscaler.planning.vm import Vm
 
 STRANDED_AFTER_S = 300
 SEEK_EVERY_S = 30
+SWEEP_EVERY_S = 1800
+"""While there are VMs, it also looks with no sign of trouble: a short restore or a late call may give none."""
 
 _Sighting = tuple[str, str]
 """A task, and when it last changed."""
@@ -22,9 +24,14 @@ class Stranded:
         self._lost_tasks = lost_tasks
         self._suspects: dict[_Sighting, float] = {}
         self._seek_at = fleet.clock()
+        self._sweep_at: float | None = None
 
     def step(self) -> None:
         fleet, now = self._fleet, self._fleet.clock()
+        if self._sweep_at is None and fleet.vms:
+            self._sweep_at = now + SWEEP_EVERY_S
+        elif self._sweep_at is not None and now >= self._sweep_at:
+            self._sweep_at, fleet.seek_stranded_from = None, fleet.seek_stranded_from or now - 2 * SEEK_EVERY_S
         if fleet.seek_stranded_from is None or now < self._seek_at:
             return
         self._seek_at = now + SEEK_EVERY_S
@@ -58,10 +65,10 @@ class Stranded:
     def _in_no_queue(self) -> dict[_Sighting, str]:
         """With the queue in which each belongs."""
         fleet = self._fleet
-        names = {queue.name for pool in fleet.config.pools.values() for queue in pool.queues} | fleet.queues_served
-        present = {
-            name: queue.id for name, queue in read_queues(self._server, sorted(names), 1, fleet.queue_ids).items()
-        }
+        known = {name: queue for queue, name in fleet.former_queues.items()} | fleet.queue_ids
+        names = {queue.name for pool in fleet.config.pools.values() for queue in pool.queues}
+        names |= fleet.queues_served | known.keys()
+        present = {name: queue.id for name, queue in read_queues(self._server, sorted(names), 1, known).items()}
         names_by_id = fleet.former_queues | {queue: name for name, queue in present.items()}
         targets = {queue: present[name] for queue, name in names_by_id.items() if name in present}
         return {sighting: targets[queue] for sighting, queue in tasks_in_no_queue(self._server, targets).items()}
@@ -88,7 +95,7 @@ class Stranded:
     def _disowns(self, vm: Vm, task: str) -> bool:
         """A restored server shows tasks as running that have ended since its backup."""
         if vm.state is VmState.GONE:
-            return vm.tasks_settled
+            return not vm.may_have_left_tasks
         report = vm.report
         listed = task in vm.runs or (report and any(one.id == task for one in report.tasks))
-        return not (listed or self._fleet.has_gone_quiet(vm))
+        return not listed and (vm.has_drained or not self._fleet.has_gone_quiet(vm))

@@ -1,10 +1,10 @@
 """Taking over from the controller before: when can we be sure that we know of every VM?"""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from autoscaler.clearml.messages import Heartbeat
+from autoscaler.clearml.messages import Heartbeat, Recount
 from autoscaler.controller.accounts import why_moved
 from autoscaler.controller.fleet import Fleet
 from autoscaler.controller.lease import HEARTBEAT_EVERY_S
@@ -63,16 +63,27 @@ class Succession:
             fleet.meter.carry_on_from(last.tally)
             fleet.boot_times.carry_on_from(last.boot_s, fleet.settings)
         self._expected = last.expected if last else None
+        # The heartbeat of a controller that did not sign off may be from a backup, and lack its last launches.
+        self._expected_from = {
+            name: self._began_at + provider.listing_lag * bool(last and (last.recount or not last.stopped))
+            for name, provider in providers.items()
+        }
+        self._pool_clouds = last.pool_clouds if last else {}
         self._sure_from: dict[str, float] = {}
         """For each cloud that may hold VMs unknown to our store, when a listing can no longer miss one."""
         if last and last.store != fleet.store.id:
             last_launch_by = self._began_at - max(0, server_now - last.at) + HEARTBEAT_EVERY_S
             for name, provider in providers.items():
                 lag = provider.listing_lag
-                if last.expected is None and lag:
+                if last.recount and last.recount.store == fleet.store.id:
+                    # Restarts do not begin the wait anew.
+                    if name in last.recount.left_s:
+                        self._sure_from[name] = self._began_at + last.recount.left_s[name]
+                elif last.expected is None and lag:
                     self._sure_from[name] = last_launch_by + lag
                 else:
                     self._sure_from[name] = self._began_at + NEW_VM_LAGS * lag
+        fleet.uncounted = self._sure_from.keys()
         if last and (last.seeking_stranded or self._sure_from):
             fleet.seek_stranded_from = self._began_at
         in_use = {vm.cloud for vm in fleet.living()} | {intent.cloud for intent in fleet.intents.values()}
@@ -108,16 +119,28 @@ class Succession:
         """The clouds whose pools must not launch yet, with why."""
         clouds = self._fleet.clouds
         self._sure_from = {name: at for name, at in self._sure_from.items() if not self._is_counted(name, at)}
+        self._fleet.uncounted = self._sure_from.keys()
         return {
             name: clouds[name].error or f"waiting for {name} to list the VMs of the last controller"
             for name in self._sure_from
         }
 
+    def uncounted_by_pool(self) -> dict[str, set[str]]:
+        """The uncounted clouds on which each pool had VMs, whatever its machines are now."""
+        clouds: dict[str, set[str]] = defaultdict(set)
+        for pool, before in self._pool_clouds.items() if self._sure_from else ():
+            clouds[self._fleet.pools.present_name(pool)] |= self._sure_from.keys() & before
+        return clouds
+
+    def recount(self) -> Recount | None:
+        left_s = {name: max(0, at - self._fleet.clock()) for name, at in self._sure_from.items()}
+        return Recount(store=self._fleet.store.id, left_s=left_s) if left_s else None
+
     def awaited(self) -> list[str]:
         """Without a short wait, the cloud that answers first would get the VMs, and not the one that is preferred."""
         return self._fleet.unheard_clouds() if self._fleet.clock() < self._began_at + FIRST_LISTING_WAIT_S else []
 
-    def testament(self, about_to_launch: Iterable[Intent]) -> dict[str, object]:
+    def testament(self, about_to_launch: Collection[Intent]) -> dict[str, object]:
         """The fields of the heartbeat that the next controller needs."""
         fleet, uncounted = self._fleet, self.uncounted()
         clouds = self._known_vms()
@@ -125,6 +148,7 @@ class Succession:
         return {
             # Named too soon, a crash and a restart would skip the wait.
             "store": None if uncounted else fleet.store.id,
+            "pool_clouds": self._clouds_by_pool(about_to_launch),
             "clouds": clouds,
             "expected": None if uncounted and self._expected is None else expected,
             "scopes": self._scopes,
@@ -133,6 +157,14 @@ class Succession:
             "doubts": {name: status.doubt for name, status in fleet.clouds.items() if status.doubt},
             "seeking_stranded": fleet.seek_stranded_from is not None,
         }
+
+    def _clouds_by_pool(self, about_to_launch: Iterable[Intent]) -> dict[str, tuple[str, ...]]:
+        fleet = self._fleet
+        clouds: dict[str, set[str]] = defaultdict(set, self.uncounted_by_pool())
+        orders = ((intent.offer.pool, intent.cloud) for intent in (*fleet.intents.values(), *about_to_launch))
+        for pool, cloud in {*orders, *((vm.pool, vm.cloud) for vm in fleet.living())}:
+            clouds[fleet.pools.present_name(pool)].add(cloud)
+        return {pool: tuple(sorted(clouds[pool])) for pool in sorted(clouds) if clouds[pool]}
 
     def _accounts(self) -> dict[str, str]:
         return {name: status.account for name, status in self._fleet.clouds.items() if status.account}
@@ -156,7 +188,8 @@ class Succession:
         if listed_at is None:
             return False
         found = sum(vm.cloud == cloud and vm.instance_state is not None and not vm.probe for vm in fleet.living())
-        return listed_at >= sure_from or (self._expected is not None and found >= self._expected.get(cloud, 0))
+        has_all = self._expected is not None and found >= self._expected.get(cloud, 0)
+        return listed_at >= sure_from or (has_all and listed_at >= self._expected_from[cloud])
 
 
 def _tell_of_dropped(fleet: Fleet, in_use: set[str]) -> None:

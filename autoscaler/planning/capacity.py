@@ -62,7 +62,8 @@ class Market:
         self._purse = purse
         self.home = home
         """Where `same_zone` keeps the pool. An empty pool's first VM decides it."""
-        unsure = (snapshot.uncounted[m.cloud] for m in pool.machines if m.cloud in snapshot.uncounted)
+        clouds = (*(machine.cloud for machine in pool.machines), *sorted(snapshot.uncounted_by_pool.get(name, ())))
+        unsure = (snapshot.uncounted[cloud] for cloud in clouds if cloud in snapshot.uncounted)
         self._barred = PAUSED if name in snapshot.paused else next(unsure, None)
         self.bought: dict[Offer, int] = {}
 

@@ -65,6 +65,8 @@ class Snapshot:
     """By pool, the VMs replaced within the hour for failing tasks."""
     uncounted: Mapping[str, str] = field(default_factory=dict)
     """Clouds that may hold VMs that we do not know of, with why."""
+    uncounted_by_pool: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """Those of them on which each pool has had VMs."""
     awaited: Collection[str] = ()
     """Clouds whose first listing is under way. The machines that come after theirs wait for it too."""
     dropped: Collection[str] = ()

@@ -6,7 +6,7 @@ from autoscaler.config import format_duration
 from autoscaler.config.models import Pool
 from autoscaler.planning.snapshot import Drain, Snapshot, Terminate
 from autoscaler.planning.states import Reason, VmState
-from autoscaler.planning.vm import Vm
+from autoscaler.planning.vm import MISSED_BEAT_S, Vm
 
 TIME_TO_ACT_S = 60
 """Beyond its `poll_interval`."""
@@ -32,7 +32,7 @@ def given_up_on(vm: Vm, pool: Pool, now: float) -> Terminate | None:
 
 def insist(vm: Vm, pool: Pool) -> Drain | None:
     """A request to drain "if idle" is no ground for removal, as the VM may yet take a task."""
-    if vm.state is VmState.DRAINING and not vm.used_slots and _has_had_time(vm, pool, since=vm.moved_at):
+    if vm.state is VmState.DRAINING and not vm.used_slots and _has_had_time(pool, vm.heard_at - vm.moved_at):
         return Drain(vm, "after_tasks", Reason.UNRESPONSIVE, "it does not answer a drain request")
     return None
 
@@ -48,10 +48,11 @@ def queue_left_waiting(vm: Vm, pool: Pool, snapshot: Snapshot, now: float) -> st
     free_since = max(vm.idle_since, now + vm.pause_ends_at() - snapshot.server_now)
     for queue in waiting:
         since = max(free_since, now - snapshot.waited.get(queue.name, 0)) + pool.head_start.total_seconds()
-        if _has_had_time(vm, pool, since=since):
+        # Or a VM that then fell silent would keep the task waiting through both delays.
+        if _has_had_time(pool, max(vm.heard_at, now - MISSED_BEAT_S) - since):
             return queue.name
     return None
 
 
-def _has_had_time(vm: Vm, pool: Pool, *, since: float) -> bool:
-    return vm.heard_at - since > TIME_TO_ACT_S + pool.poll_interval.total_seconds()
+def _has_had_time(pool: Pool, seconds: float) -> bool:
+    return seconds > TIME_TO_ACT_S + pool.poll_interval.total_seconds()

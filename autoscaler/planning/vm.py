@@ -1,5 +1,6 @@
 """All that is known about one VM."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -81,6 +82,8 @@ class Vm:
     """It came after `report` and looks older. It is from a backup, unless the VM goes on from it."""
     unlisted: bool = False
     """It has reported since its cloud ceased to list it."""
+    listed_running_at: float = -math.inf
+    """When its cloud last showed it running."""
     delivered: Control | None = None
     """What the mailbox holds."""
     drain: DrainOrder | None = None

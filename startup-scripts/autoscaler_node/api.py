@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import json
+import socket
 import time
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ RENEW_EVERY_S = 3600
 UNKNOWN_TASK = 101
 WRONG_STATUS = 110
 NAME_TAKEN = 801
+STATUS_CHANGES = ("tasks.started", "tasks.dequeue", "tasks.stop", "tasks.stopped", "tasks.failed")
 
 
 class ApiError(Exception):
@@ -69,7 +71,8 @@ class Api:
             connection.close()
             self._connection = None
             # The server may have closed an idle connection. A pop is never sent twice: the first may have worked.
-            if reused and endpoint != "queues.get_next_task":
+            may_arrive_late = endpoint in STATUS_CHANGES and isinstance(error, socket.timeout)
+            if reused and endpoint != "queues.get_next_task" and not may_arrive_late:
                 return self._send(endpoint, body)
             raise ApiError(f"{endpoint} at {route.server[0]}: {error!r}") from None
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from autoscaler_node import runs
 from autoscaler_node.interruption import Runner
 from autoscaler_node.journal import Claim
@@ -14,15 +16,15 @@ WITHDRAWN = "withdrawn"
 
 
 class Endings:
-    def __init__(self, tasks: Tasks, runner: Runner) -> None:
+    def __init__(self, tasks: Tasks, runner: Runner, look_for_restore: Callable[[], object]) -> None:
         self._tasks = tasks
         self._runner = runner
+        self._look_for_restore = look_for_restore
 
     def settle(self, claim: Claim) -> str:
         """Returns the task's status, `HANDED_BACK` or `WITHDRAWN`. It is safe to repeat."""
         task = self._tasks.status(claim)
-        if runs.predates(task, claim.started, claim.began):
-            # The server has been restored, and the agent has obeyed the old status.
+        if self._has_ended_of_restore(claim, task):
             if task["status"] == "queued" or claim.aborted:
                 return WITHDRAWN
             self._tasks.hand_back(claim, runs.RECLAIMED_REASON)
@@ -46,6 +48,14 @@ class Endings:
         cause = claim.cause or f"clearml-agent on {claim.worker} ended before the task was settled"
         self._tasks.end(claim, status, cause)
         return status
+
+    def _has_ended_of_restore(self, claim: Claim, task: runs.Row) -> bool:
+        """Its agent has obeyed a status from before this run, and may have written over it on its way out."""
+        if task.get("status") in ("stopped", "failed") and runs.may_predate(task, claim.started, claim.began):
+            self._look_for_restore()
+            if claim.restored:
+                return True
+        return runs.predates(task, claim.worker, claim.started, claim.began)
 
     def _has_moved_on(self, claim: Claim, task: runs.Row) -> bool:
         """An agent that ends its run for a reset reports once more, and so puts its name on the task's next run."""

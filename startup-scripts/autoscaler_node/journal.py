@@ -37,6 +37,8 @@ class Claim:
     """Another worker has started the task since."""
     restarted: bool = False
     """The VM has been restarted under it."""
+    restored: bool = False
+    """The server has been restored since it was popped, or last shown running here."""
     out_of_disk: bool = False
     """When it ended."""
     examined: bool = False
@@ -48,6 +50,7 @@ class Claim:
 
     def note_start(self, task: runs.Row) -> None:
         self.started, self.began = task.get("started", ""), task.get("status_changed", "")
+        self.restored = False
 
     def note(self, task: runs.Row) -> None:
         """Take in how the server shows this run."""
@@ -58,7 +61,8 @@ class Claim:
 
     def describe(self) -> dict[str, Any]:
         """For `runs` in the mailbox."""
-        return {"started": self.started, "began": self.began, "queue": self.queue_name, "aborted": self.aborted}
+        run = {"started": self.started, "began": self.began, "queue": self.queue_name, "aborted": self.aborted}
+        return {**run, "never_began": True} if self.unfit else run
 
 
 @dataclass

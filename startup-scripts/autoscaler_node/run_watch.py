@@ -17,9 +17,12 @@ log = logging.getLogger("supervisor")
 
 
 class RunWatch:
-    def __init__(self, tasks: Tasks, clock: Callable[[], float]) -> None:
+    def __init__(self, tasks: Tasks, clock: Callable[[], float], look_for_restore: Callable[[], object]) -> None:
         self._tasks = tasks
         self._clock = clock
+        self._look_for_restore = look_for_restore
+        self._rivals_report: dict[str, str] = {}
+        """By run, the stamp of another worker's report on its task, as first seen after a restore."""
         self.look_at = -math.inf
 
     def look_soon(self) -> None:
@@ -31,18 +34,25 @@ class RunWatch:
         for claim in claims:
             task = tasks.get(claim.task, {})
             self._tasks.leave_queue(claim, task)
-            if runs.predates(task, claim.started, claim.began):
+            if runs.predates(task, claim.worker, claim.started, claim.began):
                 log.warning("the server has forgotten that task %s runs here; it is marked as running", claim.task)
                 self._tasks.reclaim(claim)
             elif runs.is_run_of(task, claim.worker, claim.started):
                 self._follow(claim, task)
-            elif runs.is_superseded(task, claim.worker, claim.began):
+            elif runs.is_superseded(task, claim.worker, claim.began) and self._rival_lives(claim, task):
                 log.warning("task %s has been started again by %s", claim.task, task.get("last_worker"))
                 claim.superseded = True
         self.look_at = now + LOOK_EVERY_S
 
+    def _rival_lives(self, claim: Claim, task: runs.Row) -> bool:
+        """An earlier run from a backup looks the later one, if the server's clock was set back between the two."""
+        self._look_for_restore()
+        report = task.get("last_worker_report", "")
+        return not claim.restored or bool(self._rivals_report.setdefault(claim.run, report) != report)
+
     def _follow(self, claim: Claim, task: runs.Row) -> None:
         claim.note(task)
+        claim.restored &= task["status"] != "in_progress"
         is_this_run = task["status"] == "in_progress" and task.get("started") == claim.started
         if claim.aborted and is_this_run and not runs.is_aborted(task):
             log.info("the abort of task %s was wiped out, and is sent again", claim.task)

@@ -44,10 +44,17 @@ def is_run_of(task: Row, worker: str, started: str = "") -> bool:
         return False
     if task.get("status_reason") == TAKEN_REASON + worker or is_cut_off(task):
         return True
+    if started and task.get("started") == started and not task.get("completed") and _clock_went_back(task):
+        return True
     if not task.get("started") or _is_reopened(task):
         return False
     # The worker has reported during this run. A report after the last update shows a clock that was set back.
     return bool(task["started"] == started or task["started"] <= _reported(task) <= task["last_update"])
+
+
+def _clock_went_back(task: Row) -> bool:
+    """The server's, during a run that is known to have been reported."""
+    return bool("" < _reported(task) < task["started"] or task["last_update"] < task["status_changed"])
 
 
 def _is_reopened(task: Row) -> bool:
@@ -90,11 +97,24 @@ def is_timed_out(task: Row) -> bool:
     return task.get("status") == "stopped" and task.get("status_reason") == NON_RESPONSIVE
 
 
-def predates(task: Row, started: str, began: str) -> bool:
+def predates(task: Row, worker: str, started: str, began: str) -> bool:
     """The server shows the task as it was before this run began, so the server was restored from a backup."""
-    # A change within this run looks older too, if the server's clock has been set back.
-    is_another = task.get("started") != started or task.get("status") in ("queued", "created")
-    return bool(task and is_another and task["status_changed"] < began)
+    return bool(task) and task["status_changed"] < began and shows_no_trace(task, worker, started)
+
+
+def shows_no_trace(task: Row, worker: str, started: str) -> bool:
+    """Of this run. A change within the run looks older than its start too, if the server's clock has been set back."""
+    if task["status"] in ("queued", "created"):
+        return True
+    by_its_agent = task["status_message"].endswith(f" {worker}")
+    runs_here = task["status"] == "in_progress" and task.get("last_worker") == worker
+    is_over = task["status"] == "completed" or is_aborted(task)
+    return not (task.get("started") == started or by_its_agent or runs_here or is_over)
+
+
+def may_predate(task: Row, started: str, began: str) -> bool:
+    """`started` is from before this run, or cannot tell, as the server has kept an earlier run's."""
+    return (task.get("started") or "") < started or (bool(started) and _seconds(started, began) > 1)
 
 
 def is_superseded(task: Row, worker: str, began: str) -> bool:

@@ -9,6 +9,7 @@ from autoscaler_node import runs
 from autoscaler_node.api import ApiError
 from autoscaler_node.interruption import Runner
 from autoscaler_node.journal import Claim
+from autoscaler_node.late_calls import LateCalls
 from autoscaler_node.rivals import Rivals
 from autoscaler_node.tasks import REQUEUES_FIELD, Tasks
 from autoscaler_node.tools import ToolError
@@ -20,22 +21,33 @@ GIVE_UP_S = 60
 class Start(Enum):
     MARKED = "is marked as started"
     WAITS = "waits for its earlier run to end"
+    IN_DOUBT = "waits for a call that got no answer"
     TOO_LATE = "could not be started in time; the controller will put it back"
     WITHDRAWN = "was withdrawn before it began"
 
 
 class Starter:
-    def __init__(self, tasks: Tasks, rivals: Rivals, runner: Runner, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, tasks: Tasks, rivals: Rivals, late_calls: LateCalls, runner: Runner, clock: Callable[[], float]
+    ) -> None:
         self._tasks = tasks
         self._rivals = rivals
+        self._late_calls = late_calls
         self._runner = runner
         self._clock = clock
 
     def mark_started(self, claim: Claim, others: list[Claim]) -> Start:
         """It is safe to repeat. The mailbox must already list the claim."""
         task = self._tasks.status(claim, REQUEUES_FIELD)
+        if not _is_started_for(claim, task):
+            # A late `tasks.started` would wipe the abort out.
+            claim.aborted = task.get("status") == "stopped" and not runs.is_still_wanted(task)
+            if self._late_calls.may_change(claim.task):
+                return Start.IN_DOUBT
         if runs.is_still_wanted(task):
-            if task["status"] == "queued" and (claim.restarted or self._clock() - claim.popped_at > GIVE_UP_S):
+            # A restore may have put it back in its queue.
+            is_stale = claim.restarted or claim.restored or self._clock() - claim.popped_at > GIVE_UP_S
+            if task["status"] == "queued" and is_stale:
                 return Start.TOO_LATE
             if self._has_rival(claim, task, others):
                 return Start.WAITS

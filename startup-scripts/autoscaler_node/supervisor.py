@@ -19,6 +19,7 @@ from autoscaler_node.endings import HANDED_BACK, WITHDRAWN, Endings
 from autoscaler_node.head_start import HeadStart
 from autoscaler_node.interruption import Interruption, Runner
 from autoscaler_node.journal import Claim, Journal
+from autoscaler_node.late_calls import LateCalls
 from autoscaler_node.mailbox import Mailbox
 from autoscaler_node.orphan import OrphanWatch
 from autoscaler_node.post_mortem import StillRuns
@@ -71,10 +72,11 @@ class Supervisor:
         self._clock = clock
         self._worker = worker
         self._settings = settings
-        self._tasks = Tasks(api, worker, settings["queues"])
-        self._starter = Starter(self._tasks, Rivals(api, fleet, worker), runner, clock)
-        self._watch = RunWatch(self._tasks, clock)
-        self._endings = Endings(self._tasks, runner)
+        self._late_calls = LateCalls(api, clock, (claim.task for claim in journal.claims))
+        self._tasks = Tasks(self._late_calls, worker, settings["queues"])
+        self._starter = Starter(self._tasks, Rivals(api, fleet, worker), self._late_calls, runner, clock)
+        self._watch = RunWatch(self._tasks, clock, self._read_control)
+        self._endings = Endings(self._tasks, runner, self._read_control)
         if journal.boot_id not in ("", boot_id):
             journal.note_restart()
         journal.boot_id = boot_id
@@ -184,7 +186,7 @@ class Supervisor:
             if claim.superseded or not self._runner.is_running(claim) or (cut_off and cut_off.advance(claim)):
                 # Ending the task's container may free the disk.
                 claim.out_of_disk |= self._cannot_write or self._disk.is_full()
-                if self._end_processes(claim):
+                if self._end_processes(claim) and (cut_off or not self._late_calls.may_change(claim.task)):
                     self._settle(claim)
 
     def _end_processes(self, claim: Claim) -> bool:
@@ -256,7 +258,7 @@ class Supervisor:
                 self._note_restore()
         # With nothing to pop, a heartbeat takes the turn of this read: an idle VM calls less than the daemon.
         beats_next = 0 <= self._heartbeat_at - now < self._settings["poll_interval_s"] <= HEARTBEAT_S / 2
-        drain = None if looking and not waiting and beats_next else self._read_control()
+        drain = None if looking and beats_next and not (waiting or journal.claims) else self._read_control()
         if self.takes_work and now >= self._pops_from:
             allowed = [queue for queue in waiting if self._only_tasks is None or queue.first in self._only_tasks]
             self._pop_from([queue for queue in allowed if self._head_start.is_over(queue)])
@@ -289,13 +291,20 @@ class Supervisor:
         journal.drained |= items.get("state", {}).get("phase") == "drained"
         self._note_handed_back(items.get("state", {}).get("handed_back", []))
         self._knows_own_mailbox = True
-        if items.get("state", {}).get("beat", 0) < self._told_beat:
+        # A restarted supervisor counts on, so that a lower beat always shows a restore.
+        beat = items.get("state", {}).get("beat", 0)
+        self._beat = max(self._beat, beat)
+        if beat < self._told_beat:
             self._note_restore()
         return drain["number"] if drain.get("mode") == "if_idle" and drain["number"] > journal.declined else None
 
     def _note_restore(self) -> None:
         """A mailbox that somebody has deleted looks the same, and costs only the short wait."""
         self._told, self._told_beat, self._pops_from = None, 0, self._clock() + AFTER_RESTORE_S
+        # The backup may have a task as popped, or as running here.
+        self._journal.lost_pops += 1
+        for claim in self._journal.claims:
+            claim.restored = True
         self._watch.look_soon()
 
     def _pop_from(self, queues: list[Queue]) -> None:
@@ -370,7 +379,7 @@ class Supervisor:
             log.info("task %s %s", claim.task, start.value)
             if start is Start.MARKED:
                 self._launch(claim)
-            elif start is Start.WAITS:
+            elif start in (Start.WAITS, Start.IN_DOUBT):
                 self._retry_at[self._start_claimed] = self._clock() + RIVAL_LOOK_S
             else:
                 self._journal.lost_pops += start is Start.TOO_LATE
@@ -430,6 +439,9 @@ class Supervisor:
             idle_s = 0 if journal.claims else round(now - self._idle_since, 1)
             self._mailbox.write(state={**state, **self._record.ages(), "idle_s": idle_s, "beat": self._beat})
             self._told, self._told_beat, self._heartbeat_at = state, self._beat, now + HEARTBEAT_S
+            if not self._free_slots() and self._poll_at > now:
+                # A full VM reads its mailbox just before each heartbeat, which would hide a restore.
+                self._poll_at = self._heartbeat_at
 
     def _show_worker(self) -> None:
         journal, now = self._journal, self._clock()

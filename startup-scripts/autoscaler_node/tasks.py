@@ -37,11 +37,15 @@ def write_requeue_mark(api: Calls, task: str, value: str) -> None:
 
 def reclaim(api: Calls, task: str, worker: str) -> None:
     """Mark a task as running on this worker, where a restored server shows it as it was before."""
-    api.call("workers.status_report", worker=worker, task=task, timestamp=int(time.time() * 1000))
+    _report(api, worker, task=task)
     reason = runs.RECLAIMED_REASON
     api.call("tasks.dequeue", task=task, new_status="in_progress", status_reason=reason, remove_from_all_queues=True)
     api.call("tasks.started", task=task, status_reason=reason, force=True)
-    api.call("workers.status_report", worker=worker, task=task, timestamp=int(time.time() * 1000))
+    _report(api, worker, task=task)
+
+
+def _report(api: Calls, worker: str, **doing: object) -> None:
+    api.call("workers.status_report", worker=worker, timestamp=int(time.time() * 1000), **doing)
 
 
 class Tasks:
@@ -102,14 +106,14 @@ class Tasks:
             # A person has enqueued it, so earlier requeues no longer count.
             write_requeue_mark(self._api, claim.task, "0")
         # The report is what makes this worker the task's `last_worker`.
-        self._report(claim.worker, task=claim.task, queue=claim.queue)
+        self.confirm_run(claim)
         # The server would start a task that has just been aborted, so nothing stands between these two calls.
         if runs.is_still_wanted(self.status(claim)):
             self._api.call("tasks.started", task=claim.task, status_reason=runs.TAKEN_REASON + claim.worker)
 
     def confirm_run(self, claim: Claim) -> None:
         """A report from within the run shows whose it is, even if this VM's own word of it is lost."""
-        self._report(claim.worker, task=claim.task, queue=claim.queue)
+        _report(self._api, claim.worker, queues=self._queue_ids, task=claim.task, queue=claim.queue)
 
     def reclaim(self, claim: Claim) -> None:
         reclaim(self._api, claim.task, claim.worker)
@@ -171,13 +175,9 @@ class Tasks:
             self._api.call("workers.register", worker=self._worker, queues=self._queue_ids, timeout=WORKER_LINGER_S)
             self._registered = True
         else:
-            self._report(self._worker)
+            _report(self._api, self._worker, queues=self._queue_ids)
 
     def hide_worker(self) -> None:
         # The entry expires by itself anyway.
         with contextlib.suppress(ApiError):
             self._api.call("workers.unregister", worker=self._worker)
-
-    def _report(self, worker: str, **doing: str) -> None:
-        now_ms = int(time.time() * 1000)
-        self._api.call("workers.status_report", worker=worker, timestamp=now_ms, queues=self._queue_ids, **doing)

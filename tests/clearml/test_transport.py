@@ -11,6 +11,7 @@ import pytest
 from autoscaler.clearml.session import ClearMLError, LoginRefused, Session
 from autoscaler.config import Connection
 from autoscaler.sandbox import Sandbox
+from autoscaler.sandbox.services import ENDPOINTS
 from autoscaler_node.api import Api, ApiError
 from autoscaler_node.home import Home
 from tests.support.relay import proxy, serving, splice, tls_front
@@ -157,6 +158,19 @@ def test_vm_repeats_a_read_on_a_closed_connection_but_never_a_pop(tmp_path, sand
         with pytest.raises(ApiError):
             api.call("queues.get_next_task", queue=queue["id"])
     assert len(connections) == 2
+
+
+def test_vm_does_not_repeat_a_change_of_status_that_may_yet_arrive(tmp_path, sandbox, monkeypatch):
+    monkeypatch.setattr("autoscaler_node.api.TIMEOUT_S", 1)
+    connections = []
+    task = sandbox.call("tasks.create", {"name": "job", "type": "training"})["id"]
+    with serving(lambda connection: connections.append(connection) or splice(connection, sandbox.port)) as port:
+        api = node_api(tmp_path, f"http://127.0.0.1:{port}", sandbox.call("auth.login")["token"])
+        assert works(api)
+        monkeypatch.setitem(ENDPOINTS, "tasks.started", lambda *_: time.sleep(1.5) or {})
+        with pytest.raises(ApiError, match="timed out"):
+            api.call("tasks.started", task=task)
+    assert len(connections) == 1
 
 
 def test_vm_in_a_hurry_soon_gives_up_on_a_server_that_hangs(tmp_path, monkeypatch):

@@ -171,7 +171,7 @@ def test_stored_intent_is_not_replayed_past_a_lowered_max(make_world, ec2):
     world.enqueue(10, seconds=500)
     world.run_until(lambda: tokens(ec2))
     world.start_controller(max=1)
-    world.run(100)
+    world.run(200)
     assert world.most_vms == 1
 
 

@@ -1,0 +1,353 @@
+"""Two or three faults at once, each of which is harmless alone."""
+
+import pytest
+
+from autoscaler.simulation.daemon import Daemon
+from autoscaler.simulation.node import AgentFault
+from autoscaler_node.api import ApiError
+from tests.controller.test_restarts import counted
+from tests.controller.test_runs import HOUR, TWO_SLOTS, node_of, preempt
+from tests.support.configs import AWS
+
+
+def status(model, task):
+    return model.server.task(task.id)["status"]
+
+
+def on(*clouds, **more):
+    """Settings for a pool with a machine on each of these clouds, and no other cloud."""
+    machines = [{"cloud": cloud, "type": "g5.xlarge"} for cloud in clouds]
+    return {"clouds": dict.fromkeys(clouds, AWS), "machines": machines, **more}
+
+
+def delay_next(model, node, endpoint, seconds):
+    """The call gets no answer, and arrives later."""
+    carry = node.link.call
+
+    def call(called, **body):
+        if called != endpoint:
+            return carry(called, **body)
+        del node.link.call
+        model.timeline.after(seconds, lambda: carry(called, **body))
+        raise ApiError("timed out")
+
+    node.link.call = call
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_start_that_arrives_late_revives_no_task(make_model, aborted):
+    model = make_model(idle_timeout="1h", poll_interval="1s")
+    delay_next(model, model.idle_vm(), "tasks.started", 14)
+    [task] = model.enqueue(seconds=8)
+    model.run(2)
+    if aborted:
+        model.server.call("tasks.stop", task=task.id)
+    model.run(60)
+    assert (status(model, task), len(task.executions)) == (("stopped", 0) if aborted else ("completed", 1))
+
+
+def test_task_that_never_began_uses_up_no_requeue_though_the_watchdog_has_stopped_it(make_model, hasty_watchdog):
+    model = make_model(max_requeues=0, idle_timeout="1h")
+    model.idle_vm().agent_fault = AgentFault.DIES
+    model.without_controller()
+    [task] = model.enqueue()
+    model.run_until(lambda: status(model, task) == "stopped", HOUR)
+    model.host.start(model.config)
+    model.run_until(lambda: task.completed, 900)
+
+
+def test_vms_that_are_preempted_while_their_cloud_cannot_be_listed_do_not_fail_their_task(make_model):
+    model = make_model(max=1, busy_silence_timeout="3m")
+    [task] = model.busy_vms(1, seconds=600)
+    for runs in (2, 3):
+        model.host.to_clouds["aws"].cuts = 1
+        preempt(model, node_of(model, task))
+        model.run(300)
+        model.host.to_clouds["aws"].cuts = 0
+        model.run_until(lambda runs=runs: len(task.executions) == runs)
+        model.run(10)
+    assert task.running
+
+
+def test_task_is_requeued_though_the_servers_clock_was_set_back_under_it(make_model):
+    model = make_model()
+    [task] = model.busy_vms(1, seconds=600)
+    model.run(40)
+    model.server.call("tasks.started", task=task.id)
+    model.server.skew = -HOUR
+    model.run(100)
+    preempt(model, node_of(model, task))
+    model.run_until(lambda: task.completed, 900)
+
+
+def test_reopened_task_is_left_alone_though_the_servers_clock_was_set_back(make_model):
+    model = make_model()
+    [task] = model.busy_vms(1, seconds=60)
+    model.server.skew = -600
+    node = node_of(model, task)
+    node.link.blocked.add("tasks.get_all")
+    model.run_until(lambda: task.completed)
+    model.server.call("tasks.started", task=task.id, force=True)
+    node.link.blocked.clear()
+    model.run(120)
+    assert (status(model, task), len(task.executions)) == ("in_progress", 1)
+
+
+def run_again_after_a_backup(model, notice_s=0):
+    """The backup has the task on a VM that has since been preempted."""
+    [task] = model.busy_vms(1, seconds=900)
+    model.run(40)
+    first = node_of(model, task)
+    if notice_s:
+        first.give_notice(notice_s)
+        model.run(0.25)
+    backup = model.server.backup()
+    preempt(model, first)
+    return task, backup
+
+
+def test_run_that_obeys_an_earlier_runs_notice_from_a_backup_is_requeued(make_model, any_server):
+    model = make_model(max=1)
+    task, backup = run_again_after_a_backup(model, notice_s=120)
+    model.run_until(lambda: task.running)
+    model.run(20.5)
+    node, run = node_of(model, task), task.running[0]
+    model.without_controller()
+    node.link.blocked.add("tasks.get_all")
+    model.server.restore(backup)
+    model.run_until(lambda: not run.alive, 10)
+    node.link.blocked.clear()
+    model.host.start(model.config)
+    model.run_until(lambda: task.completed, 1500)
+
+
+def test_earlier_run_from_a_backup_does_not_supersede_one_with_a_lower_stamp(make_model):
+    model = make_model(max=1)
+    task, backup = run_again_after_a_backup(model)
+    model.server.skew = -HOUR
+    model.run_until(lambda: task.running)
+    model.server.restore(backup)
+    model.run_until(lambda: task.completed, 1000)
+    assert len(task.executions) == 2
+
+
+def test_run_on_a_silent_vm_outlasts_a_restore_and_then_a_lost_store(make_model):
+    model = make_model(max=2)
+    task, backup = run_again_after_a_backup(model)
+    model.run_until(lambda: task.running)
+    model.run(60)
+    node_of(model, task).way.cuts = 1
+    model.server.restore(backup)
+    model.run(30)
+    model.host.lose_store()
+    model.host.start(model.config)
+    model.run(600)
+    assert model.server.task(task.id)["last_worker"].endswith(node_of(model, task).box.instance.id)
+    assert len(task.executions) == 2
+
+
+def test_task_that_a_backup_shows_on_a_vm_of_a_dropped_cloud_is_requeued(make_model):
+    model = make_model(**on("aws", "other", max=1))
+    task, backup = run_again_after_a_backup(model)
+    model.board.pause("gpu", ("train",))
+    model.run(200)
+    model.reconfigure(**on("other", max=1))
+    model.run(20)
+    model.server.restore(backup)
+    model.run(20)
+    model.board.resume("gpu")
+    model.run_until(lambda: task.completed, 1500)
+
+
+@pytest.mark.parametrize("sign", ["the VM's mailbox", "none"])
+def test_task_that_a_backup_shows_on_a_vm_that_then_drains_is_run_again(make_model, sign):
+    model = make_model(idle_timeout="1m")
+    [task] = model.busy_vms(1, seconds=40)
+    model.run(25)
+    backup, worker = model.server.backup(), model.server.task(task.id)["last_worker"]
+    model.run_until(lambda: task.completed)
+    model.run(5)
+    if sign == "none":
+        tasks, *rest = model.server.backup()
+        tasks.remove(tasks.get(task.id))
+        tasks.add(backup[0].get(task.id))
+        backup = tasks, *rest
+    model.server.restore(backup)
+    assert model.server.task(task.id)["last_worker"] == worker
+    model.run_until(lambda: task.completed, 2400 if sign == "none" else 600)
+    assert len(task.executions) == 2
+
+
+def test_restarted_supervisor_still_notices_a_restore(make_model):
+    model = make_model(max=1, idle_timeout="1h")
+    node = model.idle_vm()
+    model.run(300)
+    backup = model.server.backup()
+    node.life.over = True
+    [task] = model.busy_vms(1, seconds=100)
+    model.server.restore(backup)
+    model.run(40)
+    [later] = model.enqueue()
+    assert model.run_until(lambda: later.running) < 40
+    assert all(vm.report.lost_pops for vm in model.host.process.controller.fleet.living())
+    assert len(task.executions) == 1
+
+
+@pytest.mark.parametrize("remade", [False, True])
+def test_task_of_a_dropped_pool_goes_back_to_its_queue(make_model, remade):
+    model = make_model(queues=["train", "other"])
+    [task] = model.busy_vms(1)
+    node = node_of(model, task)
+    if remade:
+        [queue] = model.server.call("queues.get_all", name="^train$")["queues"]
+        model.server.call("queues.delete", queue=queue["id"])
+        model.server.call("queues.create", name="train")
+    model.reconfigure(queues=["other"])
+    preempt(model, node)
+    model.run(200)
+    assert model.queues()["train"] == [task.id]
+
+
+def test_lost_pop_is_put_back_after_its_queue_has_left_the_config_and_a_restart(make_model):
+    model = make_model(queues=["train", "other"], idle_timeout="1h")
+    delay_next(model, model.idle_vm(), "queues.get_next_task", 1)
+    [task] = model.enqueue()
+    model.run(20)
+    for _ in range(2):
+        model.reconfigure(queues=["other"])
+        model.run(200)
+    model.run(200)
+    assert model.queues()["train"] == [task.id]
+
+
+def test_vm_that_leaves_a_task_waiting_and_then_falls_silent_delays_it_only_once(make_model):
+    model = make_model(max=2, idle_timeout="1h")
+    node = model.idle_vm()
+    node.link.blocked.add("queues.get_next_task")
+    model.enqueue()
+    model.run(74)
+    node.way.cuts = 1
+    assert model.run_until(lambda: len(model.nodes) == 2) < 45
+
+
+def test_launch_that_waits_only_for_the_store_rests_nothing(make_model):
+    model = make_model()
+    model.host.disk_faults = 1
+    [task] = model.enqueue()
+    model.run(1500)
+    model.host.disk_faults = 0
+    assert model.run_until(lambda: task.running) < 45
+
+
+def test_silent_vms_count_while_their_dropped_cloud_is_only_unreachable(make_model):
+    model = make_model(**on("aws", "other", max=1))
+    [task] = model.busy_vms(1)
+    model.host.to_clouds["aws"].cuts = node_of(model, task).way.cuts = 1
+    model.reconfigure(**on("other", max=1))
+    model.enqueue()
+    model.run(1200)
+    assert len(model.nodes) == 1
+
+
+def test_abandoned_launch_counts_while_its_cloud_lists_nothing(make_model):
+    model = make_model(max=1, boot_s=100)
+    model.clouds["aws"].habits.answers_after_s = 5
+    model.clouds["aws"].faults["empty-lists"] = 1
+    model.enqueue()
+    model.run_until(lambda: model.nodes)
+    model.reconfigure(max=1, machines=[{"cloud": "aws", "type": "g6.xlarge"}])
+    model.run(90)
+    assert len(model.boxes) == 1
+
+
+def lose_store_during_a_launch(model):
+    model.clouds["aws"].habits.lag_s = 30
+    model.enqueue()
+    model.run_until(lambda: model.nodes)
+    model.host.lose_store()
+
+
+def test_pool_that_has_moved_to_another_cloud_waits_for_the_recount_of_the_first(make_model):
+    model = make_model(boot_s=100, **on("aws", "other", max=1))
+    lose_store_during_a_launch(model)
+    model.reconfigure(**on("aws", "other", max=1) | {"machines": [{"cloud": "other", "type": "g5.xlarge"}]})
+    model.run(25)
+    assert len(model.boxes) == 1
+
+
+def test_launch_that_a_restore_and_a_lost_store_have_both_wiped_out_is_waited_for(make_model):
+    model = make_model(max=1, boot_s=100)
+    model.run(20)
+    backup = model.server.backup()
+    lose_store_during_a_launch(model)
+    model.server.restore(backup)
+    model.enqueue()
+    model.host.start(model.config)
+    model.run(60)
+    assert len(model.boxes) == 1
+
+
+def test_restarts_do_not_begin_the_recount_anew(make_model):
+    model = make_model(max=1, boot_s=100)
+    lose_store_during_a_launch(model)
+    model.clouds["aws"].end(model.boxes[0])
+    for _ in range(4):
+        model.host.start(model.config)
+        model.run(40)
+    assert len(model.boxes) == 2
+
+
+def test_vm_that_works_on_after_a_failed_terminate_is_still_counted(make_model):
+    machines = [{"cloud": "aws", "type": "g5.xlarge", "price_per_hour": 36}]
+    model = make_model(machines=machines, busy_silence_timeout="3m")
+    [task] = model.busy_vms(1)
+    node, model.clouds["aws"].faults["stuck-terminates"] = node_of(model, task), 1
+    node.way.cuts = 1
+    model.run(220)
+    node.way.cuts = 0
+    model.run(600)
+    assert counted(model) == pytest.approx((model.timeline.now - node.box.launched_at) / 100, abs=0.2)
+
+
+def test_dropped_pools_silence_limit_outlasts_the_store_and_the_mailbox(make_model):
+    model = make_model(silence_timeout="5m", busy_silence_timeout="5m")
+    [task] = model.busy_vms(1)
+    node = node_of(model, task)
+    node.way.cuts = 1
+    model.board.delete(node.mailbox_id)
+    model.host.lose_store()
+    model.reconfigure(pools={"cpu": {"queues": ["other"]}})
+    model.run_until(lambda: not node.powered, 500)
+
+
+def test_popped_task_that_a_restore_puts_back_in_its_queue_is_left_there(make_model):
+    model = make_model(idle_timeout="1h", poll_interval="1s", machines=TWO_SLOTS)
+    node = model.idle_vm()
+    node.link.blocked.add("queues.get_next_task")
+    [task] = model.enqueue(seconds=200)
+    backup = model.server.backup()
+    node.link.blocked = {"workers.status_report"}
+    model.run_until(lambda: task.pops)
+    model.server.restore(backup)
+    model.run(3)
+    node.link.blocked.clear()
+    model.run_until(lambda: task.running)
+    assert model.queues()["train"] == []
+
+
+def test_task_that_a_backup_shows_on_a_lost_vm_is_left_to_the_users_worker_that_runs_it(make_model):
+    model = make_model(max=1)
+    [task] = model.busy_vms(1, seconds=900)
+    node = node_of(model, task)
+    model.host.to_server.cuts = 1
+    node.cut_power(5)
+    model.run(40)
+    model.host.to_server.cuts = 0
+    backup = model.server.backup()
+    model.board.pause("gpu", ("train",))
+    Daemon(model, "office", "train")
+    model.run_until(lambda: task.running)
+    model.run(125)
+    model.server.restore(backup)
+    model.run(100)
+    assert (len(model.events("task-requeued")), len(task.running)) == (1, 1)
