@@ -188,6 +188,8 @@ class Waited(Part):
     silent_s: float = 0
     booting_s: float = 0
     closed_s: float = 0
+    tasks: tuple[str, ...] = ()
+    """Those that it may be running. Other VMs look here too, as its mailbox may have been deleted or restored."""
 
 
 class Recount(Part):

@@ -9,15 +9,14 @@ from autoscaler.clearml.messages import Run
 from autoscaler.clearml.session import PAGE_SIZE, Refused, Server, get_all, suppress_refusal
 from autoscaler_node import runs
 from autoscaler_node.api import UNKNOWN_TASK, WRONG_STATUS
-from autoscaler_node.tasks import REQUEUES_FIELD, write_requeue_mark
+from autoscaler_node.tasks import write_requeue_mark
 
 NOT_IN_QUEUE = 703
 ENQUEUE_REFUSED = "failed enqueueing"
 """The server's reason, which takes the place of ours. A user's refused enqueue leaves the same."""
 _FELL_SILENT = ", which fell silent"
 _COULD_NOT_START = ", which could not start it"
-_UNDER_WAY = " (under way)"
-_FIELDS = [*runs.FIELDS, "type", "execution.queue", REQUEUES_FIELD]
+_FIELDS = [*runs.FIELDS, "type", "execution.queue"]
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,8 @@ def _if_cut_off(row: runs.Row, run: Run) -> CutOffTask | None:
     mark = runs.requeue_mark(row)
     # A clone inherits the mark, so it names its task.
     marked = re.fullmatch(
-        rf"(\d+) for {row['id']}, last from (.*?)({_FELL_SILENT}|{_COULD_NOT_START})?({re.escape(_UNDER_WAY)})?", mark
+        rf"(\d+) for {row['id']}, last from (.*?)({_FELL_SILENT}|{_COULD_NOT_START})?({re.escape(runs.UNDER_WAY)})?",
+        mark,
     )
     count, counted = (int(marked[1]), marked[2] == worker) if marked else (0, False)
     if status == "in_progress":
@@ -81,7 +81,9 @@ def _if_cut_off(row: runs.Row, run: Run) -> CutOffTask | None:
         is_cut_off = not counted or runs.is_cut_off(row) or row.get("last_worker_report", "") >= row["status_changed"]
         counted = False
     else:
-        half_requeued = runs.is_cut_off(row) or (counted and mark.endswith(_UNDER_WAY) and reason == ENQUEUE_REFUSED)
+        half_requeued = runs.is_cut_off(row) or (
+            counted and mark.endswith(runs.UNDER_WAY) and reason == ENQUEUE_REFUSED
+        )
         # The server leaves a draft a draft when it is aborted.
         is_cut_off = (status == "stopped" and (half_requeued or runs.is_timed_out(row))) or (
             status == "created" and (half_requeued or runs.is_aborted(row))
@@ -136,7 +138,7 @@ def requeue(server: Server, task: CutOffTask, queue: str, *, silenced_its_vm: bo
         server.call("tasks.stopped", task=task.id, status_reason=reason, status_message=runs.NON_RESPONSIVE)
     fate = _COULD_NOT_START if task.never_began else _FELL_SILENT * silenced_its_vm
     mark = f"{task.requeue_number} for {task.id}, last from {task.worker}{fate}"
-    write_requeue_mark(server, task.id, mark + _UNDER_WAY)
+    write_requeue_mark(server, task.id, mark + runs.UNDER_WAY)
     check()
     _enqueue(server, task.id, queue, runs.REQUEUED_REASON, first=not task.may_block_its_queue)
     write_requeue_mark(server, task.id, mark)

@@ -7,6 +7,7 @@ from typing import Any
 from autoscaler.controller.cloud_calls import CloudCalls
 from autoscaler.controller.fleet import Fleet
 from autoscaler.controller.listings import NEW_VM_LAGS, take_in_launched
+from autoscaler.planning.machines import machine_keys
 from autoscaler.planning.states import Reason, VmState
 from autoscaler.planning.vm import Admission
 from autoscaler.provider import (
@@ -49,14 +50,17 @@ class Launcher:
                 # By a reload, during the call for an earlier one.
                 continue
             now = fleet.clock()
-            if (self._store_failed or not fleet.in_charge) and not (intent.unclear or intent.pending):
+            if ((self._store_failed and self._calls.allowed) or not fleet.in_charge) and not (
+                intent.unclear or intent.pending
+            ):
                 # It waits for ClearML or the store, and no cloud owes it an answer.
                 intent.answered_at = now
             if self._is_needless(intent, now) or now - intent.created_at > REPLAY_FOR_S:
                 if intent.is_overdue(now):
-                    with fleet.lock:
-                        fleet.rests.after_refusal(intent.offer, "a launch got no answer in time", now, slowly=True)
-                self._give_up(intent, "withdrawn", may_have_launched=intent.resolved is not None)
+                    self._rest_unanswered(intent, now)
+                self._give_up(
+                    intent, "withdrawn", may_have_launched=intent.unclear or intent.pending or bool(intent.found)
+                )
             elif now < intent.retry_at or not self._calls.allowed:
                 continue
             elif intent.pending:
@@ -75,6 +79,16 @@ class Launcher:
             lags = 1 if len(intent.found) >= intent.count or self._fleet.probe else NEW_VM_LAGS
             if intent.abandoned and began_at >= intent.attempted_at + lags * self.provider.listing_lag:
                 self._fleet.settle(intent, "launched" if intent.found else "abandoned")
+
+    def _rest_unanswered(self, intent: Intent, now: float) -> None:
+        """An unclear launch takes longer than a rest, so zone after zone would keep the next machine from its turn."""
+        fleet, offer = self._fleet, intent.offer
+        pool = fleet.config.pools.get(offer.pool)
+        machine = machine_keys(pool).get(offer.machine) if pool and intent.unclear else None
+        with fleet.lock:
+            for place in {offer.placement, *(self.provider.placements(machine.spec) if machine else ())}:
+                rested = dataclasses.replace(offer, placement=place)
+                fleet.rests.after_refusal(rested, "a launch got no answer in time", now, slowly=True)
 
     def _is_needless(self, intent: Intent, now: float) -> bool:
         if intent.pending:

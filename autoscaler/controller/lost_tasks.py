@@ -134,17 +134,19 @@ def _may_have_died_with(vm: Vm, task: CutOffTask) -> bool:
     report = vm.report
     if report and (task.id in vm.runs or task.id in report.handed_back or any(t.id == task.id for t in report.tasks)):
         return True
+    if report and report.runs is None:
+        # The watchdog may have stopped it days before the VM was lost.
+        return not task.timed_out
     if not report or vm.report_in_doubt:
         return True
-    if report.runs is not None:
-        # The VM would have listed the run, unless its agent was still reporting after the last state that was read.
-        return datetime.fromisoformat(task.reported).timestamp() >= vm.reported_at
-    # The watchdog may have stopped it days before the VM was lost.
-    return not task.timed_out
+    # The VM would have listed the run, unless its agent was still reporting after the last state that was read.
+    return datetime.fromisoformat(task.reported).timestamp() >= vm.reported_at
 
 
 def _runs_later(vm: Vm, task: CutOffTask) -> bool:
-    return task.id in vm.live_runs and vm.runs[task.id].began > task.changed
+    if task.id in vm.live_runs:
+        return vm.runs[task.id].began > task.changed
+    return task.id in vm.inherited_runs
 
 
 def _was_removed_for_silence(vm: Vm) -> bool:

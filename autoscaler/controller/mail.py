@@ -84,7 +84,7 @@ def _may_be_from_backup(vm: Vm, letter: Mail, server_now: float, waited: Waited 
 
 
 def _looks_older(state: State, known: State) -> bool:
-    """A supervisor that restarts counts its beats afresh, but the rest only ever grows."""
+    """A supervisor that restarts can count from a lower beat, but the rest only ever grows."""
 
     def progress(one: State) -> tuple[int, ...]:
         ending = one.phase == "drained", one.closing, one.preempted, len(one.handed_back)
@@ -120,6 +120,7 @@ def _hear(fleet: Fleet, vm: Vm, state: State) -> None:
         fleet.seek_stranded_from = now
     # The first report that a controller reads may be old.
     vm.spared &= not before
+    vm.inherited_runs = ()
     vm.report, vm.heard_at, vm.slots = state, now, state.slots or vm.slots
     if not before or before.tasks != state.tasks:
         fleet.meter.note(vm, now)

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from autoscaler.clearml.messages import Heartbeat, RunningTask, Tally
 from autoscaler.clearml.owners import Owner
-from autoscaler.config.models import Config
+from autoscaler.config.models import Config, MachineEntry
 from autoscaler.planning.machines import machine_keys, price_of
 from autoscaler.planning.pools import KnownPools
 from autoscaler.planning.snapshot import Spent
@@ -21,6 +21,7 @@ from autoscaler.store.store import Store
 
 _POWERED = (InstanceState.PENDING, InstanceState.RUNNING, InstanceState.UNKNOWN)
 _NOBODY = Owner("", "")
+LISTED_WITHIN_S = 30
 
 
 @dataclass(slots=True)
@@ -67,6 +68,8 @@ class Meter:
         self.moved: dict[str, dict[str, float]] = {}
         """What renames add to `_totals`, which go by each pool's name at the time, as the store does."""
         self._tallied_until = -math.inf
+        self._inherited: dict[VmKey, float] = {}
+        """The VMs whose mailboxes came with the tally, each with when its cloud should have described it."""
 
     def follow_renames(self, pools: KnownPools, last: Heartbeat | None = None) -> None:
         """A renamed pool takes its spend along. At a start, `last` is what the controller before has left."""
@@ -85,12 +88,13 @@ class Meter:
             if shift:
                 self.moved[period] = dict(shift)
 
-    def carry_on_from(self, tally: Tally | None) -> None:
+    def carry_on_from(self, tally: Tally | None, now: float) -> None:
         """Call it after `follow_renames`."""
         if not tally:
             return
         tally = tally.model_copy(update={"until": self._tallied_until})
         self.tally, self._from = tally, max(self._from, tally.until)
+        self._inherited = dict.fromkeys(self._spans, now + LISTED_WITHIN_S)
         theirs = defaultdict(float, {(when, pool): by[pool] for when, by in tally.totals.items() for pool in by})
         # The mail that came with the tally has been counted already, and with it the time that had no controller.
         for span in self._spans.values():
@@ -113,14 +117,16 @@ class Meter:
         if span.tasks is None:
             _take_in(span, vm)
         until = _billed_until(vm, now)
-        since = max(self._from, vm.created_at) if span.since is None else span.since
+        # The tally moves on while a cloud cannot be listed, so the next controller could not make up for this time.
+        guessed = not vm.confirmed and vm.admission is Admission.YES and now > self._inherited.get(vm.key, math.inf)
+        since = max(self._from, -math.inf if guessed else vm.created_at) if span.since is None else span.since
         pool = self._pools.charged_to(vm)
         if span.since is None and pool != vm.pool:
             # The tally has its earlier time, perhaps under its old name.
             since = max(since, self._tallied_until)
-        if until > since and vm.confirmed:
-            span.first, span.pool = min(span.first, since), pool
-            span.since, span.price = until, price_of(vm, self._machines.get(span.pool, {}))
+        if until > since and (vm.confirmed or guessed):
+            span.first, span.pool, machines = min(span.first, since), pool, self._machines.get(pool, {})
+            span.since, span.price = until, _lowest_price(vm, machines) if guessed else price_of(vm, machines)
             for day, seconds in self._days(since, until):
                 self._count(span, vm.slots, day, seconds)
         _take_in(span, vm)
@@ -190,6 +196,11 @@ class Meter:
         self._totals[day[:7]][pool] += cost
 
 
+def _lowest_price(vm: Vm, machines: Mapping[str, MachineEntry]) -> float | None:
+    prices = (machine.price_per_hour for machine in machines.values() if machine.cloud == vm.cloud)
+    return min((price for price in prices if price is not None), default=None)
+
+
 def _take_in(span: _Span, vm: Vm) -> None:
     span.booting, span.tasks = vm.admission is not Admission.YES, vm.report.tasks if vm.report else None
 
@@ -203,4 +214,4 @@ def _billed_until(vm: Vm, now: float) -> float:
     if vm.state is not VmState.GONE and vm.missing_since is None and (just_launched or vm.instance_state in _POWERED):
         return now
     # It may have gone days ago, while no controller ran.
-    return min(now, vm.mail_changed_at or -math.inf)
+    return min(now, vm.reported_at if vm.report else -math.inf)

@@ -44,7 +44,7 @@ class RunWatch:
         latest = dict(sorted(new, key=lambda pair: pair[1][2].began))
         for row in read_tasks(self._server, latest):
             vm, worker, run = latest[row["id"]]
-            if self._is_before(row["status_changed"], run) and runs.shows_no_trace(row, worker, run.started):
+            if self._is_forgotten(row, worker, run):
                 reclaim(self._server, row["id"], worker)
                 message = f"task {row['id']} runs on {vm.id}, which a restored ClearML had forgotten: it is marked so"
                 fleet.event("task-reclaimed", message, vm=vm, warn=True)
@@ -63,6 +63,12 @@ class RunWatch:
                     yield vm, task, ("beat", vm.older_report.beat)
                 if rolled_back:
                     yield vm, task, fleet.rollbacks
+
+    def _is_forgotten(self, row: runs.Row, worker: str, run: Run) -> bool:
+        # `Task.init` may have marked it as running since, but that names no worker.
+        unnamed = row["status"] == "in_progress" and self._is_before(row.get("last_worker_report") or "", run)
+        is_older = unnamed or self._is_before(row["status_changed"], run)
+        return is_older and runs.shows_no_trace(row, worker, run.started)
 
     def _is_before(self, stamp: str, run: Run) -> bool:
         """A stamp in the future dates from before the server's clock was set back."""

@@ -6,7 +6,7 @@ from autoscaler.clearml.tasks import CutOffTask, put_back, tasks_in_no_queue
 from autoscaler.controller.fleet import Fleet
 from autoscaler.controller.lost_tasks import LostTasks
 from autoscaler.planning.states import VmState
-from autoscaler.planning.vm import Vm
+from autoscaler.planning.vm import Admission, Vm
 
 STRANDED_AFTER_S = 300
 SEEK_EVERY_S = 30
@@ -28,11 +28,15 @@ class Stranded:
 
     def step(self) -> None:
         fleet, now = self._fleet, self._fleet.clock()
-        if self._sweep_at is None and fleet.vms:
-            self._sweep_at = now + SWEEP_EVERY_S
-        elif self._sweep_at is not None and now >= self._sweep_at:
-            self._sweep_at, fleet.seek_stranded_from = None, fleet.seek_stranded_from or now - 2 * SEEK_EVERY_S
-        if fleet.seek_stranded_from is None or now < self._seek_at:
+        with fleet.lock:
+            if self._sweep_at is None and fleet.vms:
+                self._sweep_at = now + SWEEP_EVERY_S
+            elif self._sweep_at is not None and now >= self._sweep_at:
+                self._sweep_at, fleet.seek_stranded_from = None, fleet.seek_stranded_from or now - 2 * SEEK_EVERY_S
+            if fleet.seek_stranded_from is None:
+                self._forget_dropped_queues()
+                return
+        if now < self._seek_at:
             return
         self._seek_at = now + SEEK_EVERY_S
         # Emptied first, so that a failed read or an unclear enqueue starts every wait afresh.
@@ -54,13 +58,27 @@ class Stranded:
             if not (in_no_queue or on_no_vm) and now - fleet.seek_stranded_from >= 2 * SEEK_EVERY_S:
                 fleet.seek_stranded_from = None
 
+    def _forget_dropped_queues(self) -> None:
+        """Once no VM of ours can have popped from one, its tasks are other workers' business."""
+        fleet = self._fleet
+        served = {queue.name for pool in fleet.config.pools.values() for queue in pool.queues}
+        dropped = {*fleet.queues_served, *fleet.former_queues.values()} - served
+        if not dropped or fleet.unheard_clouds():
+            return
+        for vm in fleet.vms.values():
+            if vm.admission is not Admission.NO:
+                dropped -= (vm.report.queues or {}).keys() if vm.report else set(dropped)
+        fleet.queues_served -= dropped
+        fleet.queue_ids = {name: queue for name, queue in fleet.queue_ids.items() if name not in dropped}
+        fleet.former_queues = {queue: name for queue, name in fleet.former_queues.items() if name not in dropped}
+
     def _is_running(self, task: str) -> bool:
         """It has been enqueued again, and a VM gave it up because its earlier run has yet to end."""
         fleet = self._fleet
         with fleet.lock:
             # A restore brings back the mailboxes of gone VMs, and a cloud that has left the config cannot be asked.
             known = (vm for vm in fleet.living() if not (vm.report_in_doubt and fleet.is_out_of_reach(vm.cloud)))
-            return any(task in vm.live_runs for vm in known)
+            return any(task in (*vm.live_runs, *vm.inherited_runs) for vm in known)
 
     def _in_no_queue(self) -> dict[_Sighting, str]:
         """With the queue in which each belongs."""

@@ -32,7 +32,13 @@ class Waits:
     def resume(self, now: float) -> None:
         """Once the grace is over, add the earlier waits to this controller's own."""
         fleet = self._fleet
-        if not self._inherited or now < self._graced_until:
+        if not self._inherited:
+            return
+        for vm in fleet.living():
+            earlier = self.last_known(vm)
+            if earlier and (not vm.report or vm.report.beat <= (earlier.beat or vm.report.beat)):
+                vm.inherited_runs = earlier.tasks
+        if now < self._graced_until:
             return
         for vm in fleet.living():
             if _name(vm) in self._inherited:
@@ -64,6 +70,7 @@ class Waits:
         closed = vm.closed_at is not None and vm.known_idle and not vm.has_drained
         return Waited(
             beat=beat,
+            tasks=tuple(sorted({*vm.live_runs, *vm.inherited_runs})),
             in_doubt=vm.report_in_doubt,
             silent_s=round(now - vm.heard_at + (earlier.silent_s if unheard else 0)),
             booting_s=round(now - vm.watched_since + earlier.booting_s) if booting else 0,

@@ -80,6 +80,8 @@ class Vm:
     """The report was already old when it was read, so it may be from a backup of the server."""
     older_report: State | None = None
     """It came after `report` and looks older. It is from a backup, unless the VM goes on from it."""
+    inherited_runs: tuple[str, ...] = ()
+    """The tasks that the last controller knew it to run, until it is heard. Its mailbox may have lost them."""
     unlisted: bool = False
     """It has reported since its cloud ceased to list it."""
     listed_running_at: float = -math.inf

@@ -182,6 +182,8 @@ class Process:
             self.controller.skip_to(fleet.clock())
             for vm, heard_at in heard:
                 vm.heard_at = heard_at
+            # The next heartbeat's tally would otherwise be a whole stride old.
+            self._run(self.controller.housekeeping.bookkeeper.save_if_due)
         for alarm in self._workers.values():
             alarm.set(moment)
 

@@ -40,6 +40,7 @@ class Endings:
             # That can take half a minute, in which the task's user may have acted.
             return self.settle(claim)
         if reason := _vm_fault(claim, task):
+            claim.never_began = reason == runs.NEVER_BEGAN_REASON
             self._tasks.hand_back(claim, reason)
             return HANDED_BACK
         if status != "in_progress":
@@ -51,7 +52,8 @@ class Endings:
 
     def _has_ended_of_restore(self, claim: Claim, task: runs.Row) -> bool:
         """Its agent has obeyed a status from before this run, and may have written over it on its way out."""
-        if task.get("status") in ("stopped", "failed") and runs.may_predate(task, claim.started, claim.began):
+        has_ended = task.get("status") in ("stopped", "failed")
+        if has_ended and runs.is_of_earlier_run(task, claim.seen_started, claim.seen_requeue):
             self._look_for_restore()
             if claim.restored:
                 return True

@@ -25,6 +25,9 @@ class Claim:
     started: str = ""
     began: str = ""
     """The task's `started` and `status_changed` on the server, just after this VM started it."""
+    seen_started: str = ""
+    seen_requeue: str = ""
+    """The task's `started` and `runs.last_requeue`, when it was last seen running here."""
     unqueued: str = ""
     """A later `started`, for which the task has been taken out of its queue."""
     waits: bool = False
@@ -47,10 +50,15 @@ class Claim:
     """Of its failure, where this VM knows it."""
     unfit: str = ""
     """Why this VM could not start it."""
+    never_began: bool = False
+    """It has been handed back for that."""
 
     def note_start(self, task: runs.Row) -> None:
         self.started, self.began = task.get("started", ""), task.get("status_changed", "")
-        self.restored = False
+        self.note_running(task)
+
+    def note_running(self, task: runs.Row) -> None:
+        self.seen_started, self.seen_requeue, self.restored = task.get("started", ""), runs.last_requeue(task), False
 
     def note(self, task: runs.Row) -> None:
         """Take in how the server shows this run."""
@@ -62,7 +70,7 @@ class Claim:
     def describe(self) -> dict[str, Any]:
         """For `runs` in the mailbox."""
         run = {"started": self.started, "began": self.began, "queue": self.queue_name, "aborted": self.aborted}
-        return {**run, "never_began": True} if self.unfit else run
+        return {**run, "never_began": True} if self.never_began else run
 
 
 @dataclass

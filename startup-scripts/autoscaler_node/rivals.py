@@ -22,29 +22,41 @@ class Rivals:
 
     def of(self, task: runs.Row) -> list[str]:
         """The other VMs that run this queued task, or are about to."""
-        states = self._states_naming(task["id"]) if self._project else []
-        if not states:
+        items = self._items_naming(task["id"]) if self._project else []
+        if not items:
             # Our own mailbox names the task, so the project has been made anew, or has not been looked up yet.
             query = {"name": exactly(self._project_name), "only_fields": ["id"], "search_hidden": True}
             self._project = [row["id"] for row in self._api.call("projects.get_all", **query)["projects"]]
-            states = self._states_naming(task["id"]) if self._project else []
-        return [state["vm"] for state in states if state["worker"] != self._worker and _has_claimed(state, task)]
+            items = self._items_naming(task["id"]) if self._project else []
+        claimed = [item["vm"] for item in items if item.get("worker") != self._worker and _has_claimed(item, task)]
+        silent = [vm for item in items for vm in _silent_under(item, task) if not self._worker.endswith(f":{vm}")]
+        return sorted({*claimed, *silent})
 
-    def _states_naming(self, task: str) -> list[dict[str, Any]]:
+    def _items_naming(self, task: str) -> list[dict[str, Any]]:
+        """VMs' states, and the controller's heartbeat."""
+        fields = ["configuration.state", "configuration.heartbeat"]
         rows = self._api.call(
             "tasks.get_all",
             project=self._project,
             status=["created"],
-            _any_={"fields": ["configuration.state.value"], "pattern": task},
-            only_fields=["configuration.state"],
+            _any_={"fields": [f"{field}.value" for field in fields], "pattern": task},
+            only_fields=fields,
             search_hidden=True,
         )["tasks"]
-        states = []
-        for row in rows:
+        items = []
+        for item in (item for row in rows for item in row.get("configuration", {}).values()):
             # An item that somebody has edited into nonsense must not keep the task from starting.
             with contextlib.suppress(KeyError, ValueError):
-                states.append(json.loads(row["configuration"]["state"]["value"]))
-        return states
+                items.append(json.loads(item["value"]))
+        return items
+
+
+def _silent_under(heartbeat: dict[str, Any], task: runs.Row) -> list[str]:
+    """The silent VMs that the controller last knew to run it."""
+    if task["status_reason"] in (runs.REQUEUED_REASON, runs.PUT_BACK_REASON):
+        return []
+    waits = heartbeat.get("waited", {}).items()
+    return [name.partition(" ")[2] for name, waited in waits if task["id"] in waited.get("tasks", ())]
 
 
 def _has_claimed(state: dict[str, Any], task: runs.Row) -> bool:

@@ -52,7 +52,8 @@ class RunWatch:
 
     def _follow(self, claim: Claim, task: runs.Row) -> None:
         claim.note(task)
-        claim.restored &= task["status"] != "in_progress"
+        if task["status"] == "in_progress" and task.get("status_message") != "stopping":
+            claim.note_running(task)
         is_this_run = task["status"] == "in_progress" and task.get("started") == claim.started
         if claim.aborted and is_this_run and not runs.is_aborted(task):
             log.info("the abort of task %s was wiped out, and is sent again", claim.task)

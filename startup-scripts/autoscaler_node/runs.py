@@ -14,9 +14,13 @@ from typing import Any
 Row = Mapping[str, Any]
 """A task with `FIELDS`. It is empty for one that has been deleted."""
 
+REQUEUES = "autoscaler_requeues"
+"""The user property that counts a task's requeues. User properties can be written whatever the task's status."""
+UNDER_WAY = " (under way)"
+"""Ends its value until the task is enqueued."""
 FIELDS = (
     *("id", "status", "status_message", "status_reason", "status_changed", "started", "completed"),
-    *("last_worker", "last_worker_report", "last_update"),
+    *("last_worker", "last_worker_report", "last_update", f"hyperparams.properties.{REQUEUES}"),
 )
 
 # Status reasons. Each tells a later reader that the change was ours, and not the user's.
@@ -30,8 +34,6 @@ PUT_BACK_REASON = "autoscaler: put back, as it was popped but never started"
 NON_RESPONSIVE = "Forced stop (non-responsive)"
 """The reason and the message that the server's watchdog gives."""
 STOPPED_BY_AGENT = "task was stopped by tasks.stop"
-REQUEUES = "autoscaler_requeues"
-"""The user property that counts a task's requeues. User properties can be written whatever the task's status."""
 REPORTS_WITHIN_S = 60
 """An agent reports every 30 s."""
 LAST_REPORT_S = 10
@@ -59,6 +61,8 @@ def _clock_went_back(task: Row) -> bool:
 
 def _is_reopened(task: Row) -> bool:
     """It was started after it had ended, or long after its worker's last report. This holds on old servers too."""
+    if is_timed_out(task) and task.get("completed") and _reported(task):
+        return abs(_seconds(task["completed"], _reported(task))) < LAST_REPORT_S
     if task["status"] != "in_progress" or is_aborted(task) or task["status_changed"] <= _reported(task):
         return False
     if not _reported(task) or _seconds(_reported(task), task["status_changed"]) > REPORTS_WITHIN_S:
@@ -106,15 +110,20 @@ def shows_no_trace(task: Row, worker: str, started: str) -> bool:
     """Of this run. A change within the run looks older than its start too, if the server's clock has been set back."""
     if task["status"] in ("queued", "created"):
         return True
-    by_its_agent = task["status_message"].endswith(f" {worker}")
+    by_its_agent = (task.get("status_message") or "").endswith(f" {worker}")
     runs_here = task["status"] == "in_progress" and task.get("last_worker") == worker
     is_over = task["status"] == "completed" or is_aborted(task)
     return not (task.get("started") == started or by_its_agent or runs_here or is_over)
 
 
-def may_predate(task: Row, started: str, began: str) -> bool:
-    """`started` is from before this run, or cannot tell, as the server has kept an earlier run's."""
-    return (task.get("started") or "") < started or (bool(started) and _seconds(started, began) > 1)
+def last_requeue(task: Row) -> str:
+    return requeue_mark(task).removesuffix(UNDER_WAY)
+
+
+def is_of_earlier_run(task: Row, started: str, requeue: str) -> bool:
+    """Than the one that was seen with this `started` and `last_requeue`. An old server keeps the first `started`."""
+    shown = task.get("started") or ""
+    return shown < started or (shown == started and last_requeue(task) != requeue)
 
 
 def is_superseded(task: Row, worker: str, began: str) -> bool:

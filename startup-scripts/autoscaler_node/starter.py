@@ -11,7 +11,7 @@ from autoscaler_node.interruption import Runner
 from autoscaler_node.journal import Claim
 from autoscaler_node.late_calls import LateCalls
 from autoscaler_node.rivals import Rivals
-from autoscaler_node.tasks import REQUEUES_FIELD, Tasks
+from autoscaler_node.tasks import Tasks
 from autoscaler_node.tools import ToolError
 
 # The controller waits five minutes before it puts back a task that is in no queue, so the two never both act.
@@ -38,7 +38,7 @@ class Starter:
 
     def mark_started(self, claim: Claim, others: list[Claim]) -> Start:
         """It is safe to repeat. The mailbox must already list the claim."""
-        task = self._tasks.status(claim, REQUEUES_FIELD)
+        task = self._tasks.status(claim)
         if not _is_started_for(claim, task):
             # A late `tasks.started` would wipe the abort out.
             claim.aborted = task.get("status") == "stopped" and not runs.is_still_wanted(task)

@@ -299,7 +299,7 @@ class Supervisor:
         return drain["number"] if drain.get("mode") == "if_idle" and drain["number"] > journal.declined else None
 
     def _note_restore(self) -> None:
-        """A mailbox that somebody has deleted looks the same, and costs only the short wait."""
+        """A mailbox that somebody has deleted looks the same. That delays tasks, and ends none."""
         self._told, self._told_beat, self._pops_from = None, 0, self._clock() + AFTER_RESTORE_S
         # The backup may have a task as popped, or as running here.
         self._journal.lost_pops += 1

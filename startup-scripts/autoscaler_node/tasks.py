@@ -18,7 +18,6 @@ QUEUE_OFF_TAG = "force_workers:off"
 WORKER_LINGER_S = 180
 # Stands before the slot's number in the name of a services pool's worker.
 SERVICE_SLOT = "service-"
-REQUEUES_FIELD = f"hyperparams.properties.{runs.REQUEUES}"
 
 
 @dataclass
@@ -101,7 +100,7 @@ class Tasks:
         return {row["id"]: row for row in rows}
 
     def mark_started(self, claim: Claim, queued: runs.Row) -> None:
-        """Unless its user withdraws it meanwhile. `queued` is the task as it was just seen, with `REQUEUES_FIELD`."""
+        """Unless its user withdraws it meanwhile. `queued` is the task as it was just seen."""
         if runs.requeue_mark(queued) not in ("", "0") and queued["status_reason"] != runs.REQUEUED_REASON:
             # A person has enqueued it, so earlier requeues no longer count.
             write_requeue_mark(self._api, claim.task, "0")

@@ -26,7 +26,7 @@ from autoscaler_node.mailbox import Mailbox, exactly, project_name
 from autoscaler_node.orphan import OrphanWatch
 from autoscaler_node.post_mortem import PostMortem
 from autoscaler_node.rivals import Rivals
-from autoscaler_node.tasks import REQUEUES_FIELD, Tasks, reclaim
+from autoscaler_node.tasks import Tasks, reclaim
 from tests.support.commands import wait_for
 
 
@@ -148,7 +148,7 @@ def started_on(server, queue_name, worker):
     [queue] = supervisor.queues_with_work()
     supervisor.show_worker()
     claim = Claim(supervisor.pop(queue, only_first=True), queue.id, [0], worker, 0, pid=1)
-    supervisor.mark_started(claim, supervisor.status(claim, REQUEUES_FIELD))
+    supervisor.mark_started(claim, supervisor.status(claim))
     supervisor.confirm_run(claim)
     claim.note_start(supervisor.status(claim))
     return supervisor, claim

@@ -2,11 +2,12 @@
 
 import pytest
 
+from autoscaler.provider import Throttled, Unclear
 from autoscaler.simulation.daemon import Daemon
 from autoscaler.simulation.node import AgentFault
 from autoscaler_node.api import ApiError
 from tests.controller.test_restarts import counted
-from tests.controller.test_runs import HOUR, TWO_SLOTS, node_of, preempt
+from tests.controller.test_runs import HOUR, TWO_SLOTS, lose_vm_under, node_of, preempt, reset_and_enqueue
 from tests.support.configs import AWS
 
 
@@ -351,3 +352,111 @@ def test_task_that_a_backup_shows_on_a_lost_vm_is_left_to_the_users_worker_that_
     model.server.restore(backup)
     model.run(100)
     assert (len(model.events("task-requeued")), len(task.running)) == (1, 1)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_task_that_is_reset_waits_for_a_silent_vm_whose_mailbox_is_gone(make_model, restart):
+    model = make_model(min=2)
+    [task] = model.busy_vms(1, seconds=2000)
+    node = node_of(model, task)
+    node.way.cuts = 1
+    model.run(60)
+    model.board.delete(node.mailbox_id)
+    if restart:
+        model.host.start(model.config)
+    reset_and_enqueue(model, task)
+    model.run(900)
+    assert len(task.executions) == 1
+    node.way.cuts = 0
+    model.run_until(lambda: len(task.executions) == 2, 900)
+
+
+def test_run_that_task_init_has_hidden_a_restore_from_keeps_its_worker(make_model):
+    model = make_model(max=1, silence_timeout="3m", busy_silence_timeout="3m")
+    [task] = model.enqueue(seconds=300)
+    backup = model.server.backup()
+    model.run_until(lambda: task.running)
+    model.run(60)
+    node_of(model, task).freeze()
+    model.server.restore(backup)
+    model.server.call("tasks.started", task=task.id)
+    model.run_until(lambda: task.completed, 1200)
+
+
+@pytest.mark.parametrize("after_s", range(0, 30, 6))
+def test_abort_of_a_requeued_task_stands_though_its_vms_mailbox_was_deleted(make_model, any_server, after_s):
+    model = make_model(max=1)
+    [task] = model.busy_vms(1, seconds=900)
+    lose_vm_under(model, task)
+    model.run(31 + after_s)
+    model.board.delete(node_of(model, task).mailbox_id)
+    model.server.call("tasks.stop", task=task.id)
+    model.run(200)
+    assert (status(model, task), len(task.executions)) == ("stopped", 2)
+
+
+def test_reopened_task_that_the_watchdog_has_stopped_does_not_go_with_its_old_vm(
+    make_model, any_server, hasty_watchdog
+):
+    model = make_model(max=1)
+    [task], [other] = model.enqueue(seconds=60), model.enqueue(seconds=20_000)
+    model.run_until(lambda: task.completed)
+    model.run(120)
+    model.server.call("tasks.started", task=task.id, force=True)
+    model.run_until(lambda: status(model, task) == "stopped", 3000)
+    model.without_controller()
+    model.run(40)
+    preempt(model, node_of(model, other))
+    model.run(120)
+    model.host.start(model.config)
+    model.run_until(lambda: len(other.executions) == 2)
+    assert (status(model, task), len(task.executions)) == ("stopped", 1)
+
+
+def test_task_that_fills_the_disk_as_it_is_set_up_uses_up_a_requeue(make_model):
+    model = make_model(max_requeues=0, idle_timeout="1h")
+    node = model.idle_vm()
+    node.agent_fault = AgentFault.CANNOT_SET_UP
+    [task] = model.enqueue()
+    model.run_until(lambda: task.running)
+    node.disk_full = True
+    model.run(120)
+    assert (status(model, task), len(task.executions)) == ("failed", 1)
+
+
+def test_task_that_another_worker_has_popped_from_a_dropped_queue_is_left_alone(make_model):
+    model = make_model(queues=["train", "other"], min=1)
+    model.reconfigure(queues=["train"], min=1)
+    model.run(400)
+    [task] = model.enqueue(queue="other")
+    [queue] = model.server.call("queues.get_all", name="^other$")["queues"]
+    model.server.call("queues.get_next_task", queue=queue["id"])
+    model.run(2400)
+    assert (status(model, task), model.queues()["other"]) == ("queued", [])
+
+
+@pytest.mark.parametrize(("error", "within_s"), [(Throttled, 200), (Unclear, 800)])
+def test_full_pool_turns_from_a_cloud_whose_launches_get_no_answer(make_model, monkeypatch, error, within_s):
+    def refuse(request):
+        raise error("no")
+
+    model = make_model(**on("aws", "other", max=1))
+    model.referee.excuse_waits(within_s)
+    monkeypatch.setattr(model.clouds["aws"], "launch", refuse)
+    model.enqueue()
+    model.run_until(lambda: model.nodes, within_s)
+
+
+def test_vms_are_counted_across_a_lost_store_and_a_restart_while_one_cloud_cannot_be_listed(make_model):
+    machines = [{"cloud": cloud, "type": "g5.xlarge", "price_per_hour": 36, "max": 1} for cloud in ("aws", "other")]
+    model = make_model(**on("aws", "other") | {"machines": machines})
+    model.busy_vms(2)
+    model.host.to_clouds["aws"].cuts = 1
+    model.host.lose_store()
+    for _ in range(2):
+        model.host.start(model.config)
+        model.run(400)
+    model.host.to_clouds["aws"].cuts = 0
+    model.run(20)
+    billed = sum(model.timeline.now - box.launched_at for box in model.boxes) / 100
+    assert counted(model) == pytest.approx(billed, abs=0.7)

@@ -36,6 +36,7 @@ class Fates:
         self.disk_victims: dict[Task, Node] = {}
         self._aborted: dict[Task, float] = {}
         """When."""
+        self._obeyed_at: dict[Task, float] = {}
         self._abort_read_by: dict[Task, set[object]] = {}
         self._read_at: dict[tuple[object, Task], float] = {}
         self._deaf_since: dict[Execution, float] = {}
@@ -110,6 +111,8 @@ class Fates:
 
     def _obeyed(self, execution: Execution, seen: Json) -> None:
         task = execution.task
+        if execution not in self._disowned:
+            self._obeyed_at[task] = self._timeline.now
         if not self.is_wanted(execution) or execution.started_at <= self._restored_at or not seen:
             return
         if seen["status_reason"] == WATCHDOG_REASON:
@@ -131,8 +134,10 @@ class Fates:
         if len(task.running) > len(others) + 1:
             # Of two copies that nobody could have prevented, either may be ended.
             self._disowned.update(task.running)
-        if task in self._aborted and node_of(execution) and self._timeline.now - self._aborted[task] > ABORT_TAKES_S:
-            raise Broken(2, f"task {task.id} was started, though its user has aborted it")
+        if task in self._aborted and node_of(execution):
+            was_obeyed = self._obeyed_at.get(task, -math.inf) >= self._aborted[task]
+            if was_obeyed or self._timeline.now - self._aborted[task] > ABORT_TAKES_S:
+                raise Broken(2, f"task {task.id} was started, though its user has aborted it")
         for run in others:
             # After a reset or a restore, a worker of the user's own races with any other, whatever we do.
             by_user = run in self._disowned or min(run.started_at, task.popped_at) <= self._restored_at
@@ -240,7 +245,7 @@ class Fates:
         self._aborted, self._reopened = {}, set()
 
     def _keep_restored_endings(self) -> None:
-        """An end that the backup has from a task's agent stands, though its VM has handed the task back since."""
+        """A failure that the backup has from a task's agent stands, though its VM has handed the task back since."""
         for task in self._world.tasks.values():
-            if not task.running and self._world.server.task(task.id).get("status_reason") in END_REASONS.values():
+            if not task.running and self._world.server.task(task.id).get("status_reason") == END_REASONS["failed"]:
                 self._not_ours.add(task)

@@ -59,7 +59,8 @@ class Waits:
         if any(node and self._is_coming(node, pool) for node in nodes):
             return False
         clouds = [box.cloud for box in boxes]
-        if nodes and all(node and self._should_be_given_up(node, pool) for node in nodes):
+        is_full = not any(has_room(pool, machine, clouds) for machine in pool.machines)
+        if nodes and is_full and all(node and self._should_be_given_up(node, pool) for node in nodes):
             clouds.pop()
         # The controller must count a VM until its cloud has said that it is no more.
         for box in referee.launched(name):
