@@ -235,6 +235,8 @@ class Heartbeat(Message):
     """By id, the names of the last queues that others have replaced, or that have left the config."""
     waited: dict[str, Waited] = {}
     """By the VM's launch key and id, with a space between."""
+    first_in_line_s: dict[str, float] = {}
+    """By task, for how long it has been at the head of its queue."""
     emptied_for: str | None = None
     """The id of the `Down` request, once it has been carried out."""
     seeking_stranded: bool = False

@@ -218,6 +218,8 @@ class Controller:
                 self._waits.excuse(now - self._last_read_at)
                 self.first_in_line = {}
             self._last_read_at = now
+            if last and 0 <= self.server.now() - last.at <= FROZEN_S:
+                self.first_in_line = {task: now - seconds for task, seconds in last.first_in_line_s.items()}
             self._queue_watch.take_in(queues)
             firsts = (queue.tasks[0] for queue in queues.values() if queue.tasks and not queue.switched_off)
             self.first_in_line = {task: self.first_in_line.get(task, now) for task in firsts}
@@ -511,6 +513,7 @@ class Controller:
             gossip: dict[str, object] = {"tally": fleet.meter.tally, "boot_s": fleet.boot_times.usual}
             gossip["waited"] = self._waits.gossip()
             gossip["recount"] = self._succession and self._succession.recount()
+            gossip["first_in_line_s"] = {task: round(fleet.clock() - at) for task, at in self.first_in_line.items()}
             gossip["former_queues"] = fleet.former_queues
             gossip["settings_key"] = fleet.settings_key
             gossip["moved_spend"] = fleet.meter.moved

@@ -138,6 +138,7 @@ class Meter:
 
     def forget(self, vm: Vm) -> None:
         self._spans.pop(vm.key, None)
+        self._inherited.pop(vm.key, None)
 
     def spent(self, vms: Iterable[Vm], now: float) -> Spent:
         for vm in vms:

@@ -42,13 +42,17 @@ class RunWatch:
             new = [(task, _run_on(vm, task)) for key, (vm, task) in signs.items() if key not in self._looked_at]
         # The restore may have brought back the mailbox of an earlier run.
         latest = dict(sorted(new, key=lambda pair: pair[1][2].began))
+        reclaimed = set()
         for row in read_tasks(self._server, latest):
             vm, worker, run = latest[row["id"]]
             if self._is_forgotten(row, worker, run):
                 reclaim(self._server, row["id"], worker)
+                reclaimed.add(row["id"])
                 message = f"task {row['id']} runs on {vm.id}, which a restored ClearML had forgotten: it is marked so"
                 fleet.event("task-reclaimed", message, vm=vm, warn=True)
-        self._looked_at, self._rollbacks = set(signs), rollbacks
+        # A second restore would give the same sign.
+        self._looked_at = {key for key, (_, task) in signs.items() if task not in reclaimed}
+        self._rollbacks = rollbacks
 
     def _signs_of_restore(self) -> Iterator[tuple[Vm, str, object]]:
         fleet = self._fleet

@@ -118,6 +118,7 @@ class ModelCloud:
         return {}
 
     def power_off(self, box: Box) -> None:
+        self.changed_at = self._timeline.now
         box.off_at = box.off_at or self._timeline.now
         if self.habits.ends_on_power_off:
             self.end(box)

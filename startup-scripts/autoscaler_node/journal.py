@@ -92,6 +92,8 @@ class Journal:
     declined: int = 0
     """The number of the last "if idle" drain request that found the VM busy."""
     finished: int = 0
+    beat: int = 0
+    """Of the last state that it is known to have written."""
     popping: bool = False
     lost_pops: int = 0
     """Pops that may have left a task in no queue and with no worker. The controller looks for those."""

@@ -48,7 +48,7 @@ def is_run_of(task: Row, worker: str, started: str = "") -> bool:
         return True
     if started and task.get("started") == started and not task.get("completed") and _clock_went_back(task):
         return True
-    if not task.get("started") or _is_reopened(task):
+    if not task.get("started") or _is_reopened(task) or (not started and _timed_out_after_its_end(task)):
         return False
     # The worker has reported during this run. A report after the last update shows a clock that was set back.
     return bool(task["started"] == started or task["started"] <= _reported(task) <= task["last_update"])
@@ -61,13 +61,17 @@ def _clock_went_back(task: Row) -> bool:
 
 def _is_reopened(task: Row) -> bool:
     """It was started after it had ended, or long after its worker's last report. This holds on old servers too."""
-    if is_timed_out(task) and task.get("completed") and _reported(task):
-        return abs(_seconds(task["completed"], _reported(task))) < LAST_REPORT_S
     if task["status"] != "in_progress" or is_aborted(task) or task["status_changed"] <= _reported(task):
         return False
     if not _reported(task) or _seconds(_reported(task), task["status_changed"]) > REPORTS_WITHIN_S:
         return True
     return bool(task.get("completed")) and _seconds(task["completed"], _reported(task)) < LAST_REPORT_S
+
+
+def _timed_out_after_its_end(task: Row) -> bool:
+    """Its worker last reported as it ended. Only a VM's word can tell a hand-back from a task that was reopened."""
+    ended = is_timed_out(task) and task.get("completed") and _reported(task)
+    return bool(ended) and abs(_seconds(task["completed"], _reported(task))) < LAST_REPORT_S
 
 
 def _seconds(since: str, until: str) -> float:
@@ -111,9 +115,8 @@ def shows_no_trace(task: Row, worker: str, started: str) -> bool:
     if task["status"] in ("queued", "created"):
         return True
     by_its_agent = (task.get("status_message") or "").endswith(f" {worker}")
-    runs_here = task["status"] == "in_progress" and task.get("last_worker") == worker
-    is_over = task["status"] == "completed" or is_aborted(task)
-    return not (task.get("started") == started or by_its_agent or runs_here or is_over)
+    names_it = task.get("last_worker") == worker and (task["status"] == "in_progress" or task.get("started") == started)
+    return not (by_its_agent or names_it or task["status"] == "completed" or is_aborted(task))
 
 
 def last_requeue(task: Row) -> str:

@@ -92,7 +92,7 @@ class Supervisor:
         self._retry_at: dict[Callable[[], None], float] = {}
         self._told: dict[str, Any] | None = None
         self._knows_own_mailbox = False
-        self._beat = self._told_beat = 0
+        self._beat = journal.beat
         self._only_tasks: list[str] | None = None
         self._pops_from = clock()
         self._stuck_since: dict[str, float] = {}
@@ -294,13 +294,13 @@ class Supervisor:
         # A restarted supervisor counts on, so that a lower beat always shows a restore.
         beat = items.get("state", {}).get("beat", 0)
         self._beat = max(self._beat, beat)
-        if beat < self._told_beat:
+        if beat < journal.beat:
             self._note_restore()
         return drain["number"] if drain.get("mode") == "if_idle" and drain["number"] > journal.declined else None
 
     def _note_restore(self) -> None:
         """A mailbox that somebody has deleted looks the same. That delays tasks, and ends none."""
-        self._told, self._told_beat, self._pops_from = None, 0, self._clock() + AFTER_RESTORE_S
+        self._told, self._journal.beat, self._pops_from = None, 0, self._clock() + AFTER_RESTORE_S
         # The backup may have a task as popped, or as running here.
         self._journal.lost_pops += 1
         for claim in self._journal.claims:
@@ -438,7 +438,7 @@ class Supervisor:
             self._beat += 1
             idle_s = 0 if journal.claims else round(now - self._idle_since, 1)
             self._mailbox.write(state={**state, **self._record.ages(), "idle_s": idle_s, "beat": self._beat})
-            self._told, self._told_beat, self._heartbeat_at = state, self._beat, now + HEARTBEAT_S
+            self._told, journal.beat, self._heartbeat_at = state, self._beat, now + HEARTBEAT_S
             if not self._free_slots() and self._poll_at > now:
                 # A full VM reads its mailbox just before each heartbeat, which would hide a restore.
                 self._poll_at = self._heartbeat_at

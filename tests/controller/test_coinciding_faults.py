@@ -6,7 +6,7 @@ from autoscaler.provider import Throttled, Unclear
 from autoscaler.simulation.daemon import Daemon
 from autoscaler.simulation.node import AgentFault
 from autoscaler_node.api import ApiError
-from tests.controller.test_restarts import counted
+from tests.controller.test_restarts import counted, restart_every
 from tests.controller.test_runs import HOUR, TWO_SLOTS, lose_vm_under, node_of, preempt, reset_and_enqueue
 from tests.support.configs import AWS
 
@@ -132,7 +132,7 @@ def test_earlier_run_from_a_backup_does_not_supersede_one_with_a_lower_stamp(mak
     assert len(task.executions) == 2
 
 
-def test_run_on_a_silent_vm_outlasts_a_restore_and_then_a_lost_store(make_model):
+def test_run_on_a_silent_vm_outlasts_a_restore_and_then_a_lost_store(make_model, any_server):
     model = make_model(max=2)
     task, backup = run_again_after_a_backup(model)
     model.run_until(lambda: task.running)
@@ -460,3 +460,51 @@ def test_vms_are_counted_across_a_lost_store_and_a_restart_while_one_cloud_canno
     model.run(20)
     billed = sum(model.timeline.now - box.launched_at for box in model.boxes) / 100
     assert counted(model) == pytest.approx(billed, abs=0.7)
+
+
+def test_task_that_was_handed_back_after_it_failed_outlasts_the_watchdog(make_model, any_server, hasty_watchdog):
+    model = make_model()
+    [task] = model.busy_vms(1, seconds=100)
+    model.without_controller()
+    node_of(model, task).disk_full = True
+    task.running[0].finish("failed")
+    model.run(5)
+    model.run_until(lambda: status(model, task) == "stopped", HOUR)
+    model.host.start(model.config)
+    model.run_until(lambda: task.completed)
+
+
+def test_restarts_do_not_hide_a_vm_that_leaves_a_task_waiting(make_model):
+    model = make_model(max=2, idle_timeout="1h")
+    model.idle_vm().link.blocked.add("queues.get_next_task")
+    model.enqueue()
+    assert restart_every(model, 40, until=lambda: len(model.boxes) == 2, limit=200) < 150
+
+
+def test_mailbox_that_a_restore_brings_back_is_not_counted_again(make_model):
+    model = make_model(machines=[{"cloud": "aws", "type": "g5.xlarge", "price_per_hour": 36}], idle_timeout="0s")
+    model.busy_vms(1, seconds=300)
+    model.run(30)
+    model.host.start(model.config)
+    model.run(200)
+    backup = model.server.backup()
+    model.run(300)
+    before = counted(model)
+    model.server.restore(backup)
+    model.run(60)
+    assert counted(model) == before
+
+
+def test_supervisor_that_restarts_after_a_restore_waits_before_it_pops(make_model):
+    model = make_model(idle_timeout="1h")
+    [first] = model.enqueue()
+    model.run_until(lambda: first.running)
+    [waiting] = model.enqueue()
+    model.board.pause("gpu", ("train",))
+    backup = model.server.backup()
+    model.run_until(lambda: waiting.completed)
+    model.run(5)
+    model.referee.node_of(first.executions[0]).life.over = True
+    model.server.restore(backup)
+    model.run(25)
+    assert len(waiting.executions) == 1

@@ -14,6 +14,7 @@ from autoscaler.simulation.storm.outages import CLEARML
 from autoscaler.simulation.ways import LONGEST_DELAY_S
 from autoscaler.simulation.work import Execution, Task
 from autoscaler.simulation.world import World
+from autoscaler_node.supervisor import HEARTBEAT_S
 
 if TYPE_CHECKING:
     from autoscaler.simulation.storm.promises import Referee
@@ -200,7 +201,9 @@ class Fates:
             return False
         wiped_at = min(moment for moment in (at, *self.wiped_at[node]) if moment >= self._referee.heard[node][0])
         is_unread = wiped_at - run.started_at <= self._world.tick_s
-        return bool(is_unread or self._referee.outages.around(CLEARML, wiped_at, at + LONGEST_DELAY_S))
+        # A VM whose mailbox is the same in the backup cannot notice the restore, and may pop before the next turn.
+        is_unnoticed = at - run.started_at <= HEARTBEAT_S and self._timeline.now - at <= self._world.tick_s
+        return bool(is_unread or is_unnoticed or self._referee.outages.around(CLEARML, wiped_at, at + LONGEST_DELAY_S))
 
     def _read(self, ids: Iterable[str]) -> None:
         caller = self._world.server.caller

@@ -152,7 +152,7 @@ def server_is_restored(storm: "Storm") -> object:
         for bundle in server.call("tasks.get_all", name="^bundle ", search_hidden=True, only_fields=["id"])["tasks"]:
             # The model needs the settings even of a VM that will fail to fetch them.
             storm.world.settings_in(bundle["id"])
-        existing = {queue["id"] for queue in server.call("queues.get_all")["queues"]}
+        existing = {queue["id"] for queue in server.call("queues.get_all")["queues"]} - storm.deleted_queues
         server.restore(backup)
         storm.world.queue_names = names.copy()
         by_name = {queue["name"]: queue["id"] for queue in server.call("queues.get_all")["queues"]}

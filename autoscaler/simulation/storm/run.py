@@ -55,6 +55,7 @@ class Storm:
         self.heartbeats = 0
         self.heartbeats_before_queue: dict[str, int] = {}
         """By name, how many had been written when it was made."""
+        self.deleted_queues: set[str] = set()
         self._cued: dict[str, list[Fault]] = defaultdict(list)
         self._storm_s, self._boot_s = self.rng.choice(scale.storm_s), self.rng.choice(scale.boot_s)
         self._calm_at = START + self._storm_s
@@ -283,6 +284,8 @@ class Storm:
             faults.clear()
 
     def _cue_by_call(self, endpoint: str, body: Json) -> None:
+        if endpoint == "queues.delete":
+            self.deleted_queues.add(body["queue"])
         if endpoint == "queues.create":
             self.heartbeats_before_queue[body["name"]] = self.heartbeats
         if endpoint == "tasks.edit_configuration":

@@ -71,6 +71,9 @@ class Waits:
         for node, heard_at in referee.first_heard_at.items():
             if node.box in referee.strangers and referee.present_name(node.pool) == name:
                 since = max(heard_at, self._outages.back_since(node.box.cloud))
+                if node.box.cloud not in world.config.clouds:
+                    # Its cloud may no longer be asked.
+                    since = max(since, referee.heard[node][0])
                 clouds += [node.box.cloud] * (now < since + UNLISTED_S)
         clouds += [cloud for of, cloud in self._outages.unanswered() if referee.present_name(of) == name]
         return any(has_room(pool, machine, clouds) for machine in machines)
