@@ -75,10 +75,17 @@ class Launcher:
         """Call it with the fleet's lock held."""
         self.wants_listing = False
         for intent in self._intents():
-            # A VM whose id is not known gets as long to be listed as with no state database.
-            lags = 1 if len(intent.found) >= intent.count or self._fleet.probe else NEW_VM_LAGS
-            if intent.abandoned and began_at >= intent.attempted_at + lags * self.provider.listing_lag:
+            if intent.abandoned and began_at >= self._listed_by(intent):
                 self._fleet.settle(intent, "launched" if intent.found else "abandoned")
+
+    def _listed_by(self, intent: Intent) -> float:
+        """A VM whose id is not known gets as long to be listed as with no state database."""
+        lag = self.provider.listing_lag
+        if len(intent.found) >= intent.count or self._fleet.probe:
+            return intent.attempted_at + lag
+        # A restart counts as an attempt, though none is made after `REPLAY_FOR_S`.
+        sent_by = min(intent.attempted_at, intent.created_at + REPLAY_FOR_S)
+        return max(intent.attempted_at + lag, sent_by + NEW_VM_LAGS * lag)
 
     def _rest_unanswered(self, intent: Intent, now: float) -> None:
         """An unclear launch takes longer than a rest, so zone after zone would keep the next machine from its turn."""

@@ -77,7 +77,9 @@ def take_in_absence(fleet: Fleet, vm: Vm, lag: float, *, same_account: bool = Tr
     now = fleet.clock()
     if vm.missing_since is None:
         vm.missing_since = now
-    if vm.instance_state is None and now - vm.watched_since < NEW_VM_LAGS * lag:
+    # The answer to a replayed launch can name VMs that have long ended.
+    new_since = vm.watched_since if vm.placement is None else min(vm.watched_since, vm.created_at)
+    if vm.instance_state is None and now - new_since < NEW_VM_LAGS * lag:
         return
     # Told to end a VM that it does not know, a cloud does not object.
     ended = same_account and vm.terminate_sent_at is not None and vm.terminate_sent_at <= vm.missing_since

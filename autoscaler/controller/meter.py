@@ -208,7 +208,7 @@ def _take_in(span: _Span, vm: Vm) -> None:
 
 def _billed_until(vm: Vm, now: float) -> float:
     """Or as far as that is known: a VM that is not yet listed is made up for once it is."""
-    if vm.terminate_sent_at is not None:
+    if vm.terminate_sent_at is not None and vm.terminate_sent_at <= (vm.missing_since or math.inf):
         # The call may have failed, and a silent VM that is heard again may then work on for days.
         return min(now, max(vm.terminate_sent_at, vm.listed_running_at))
     just_launched = vm.instance_state is None and vm.placement is not None

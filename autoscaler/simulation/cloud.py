@@ -25,7 +25,7 @@ from autoscaler.provider import (
     UserDataFormat,
 )
 from autoscaler.simulation.timeline import Timeline
-from autoscaler.simulation.ways import Life, Way
+from autoscaler.simulation.ways import Killed, Life, Way
 
 T = TypeVar("T")
 
@@ -159,6 +159,9 @@ class ModelProvider(Provider[Settings, Settings]):
             answer = self._call(lambda: self._cloud.launch(request), writes=True)
         except ProviderError as error:
             self._cloud.on_answer(request, error)
+            raise
+        except Killed:
+            self._cloud.on_answer(request, Unclear("its sender has died"))
             raise
         self._cloud.on_answer(request, None)
         return answer

@@ -39,6 +39,8 @@ class Endings:
             self._examine(claim, agent_died=status == "in_progress")
             # That can take half a minute, in which the task's user may have acted.
             return self.settle(claim)
+        if status == "in_progress":
+            self._look_for_restore()
         if reason := _vm_fault(claim, task):
             claim.never_began = reason == runs.NEVER_BEGAN_REASON
             self._tasks.hand_back(claim, reason)
@@ -90,6 +92,9 @@ def _vm_fault(claim: Claim, task: runs.Row) -> str | None:
         return f"{runs.CUT_OFF_REASON} ran out of disk"
     if status in ("in_progress", "failed") and claim.unfit:
         return runs.NEVER_BEGAN_REASON
+    if status == "in_progress" and claim.restored:
+        # The restore has undone whatever ended it.
+        return runs.RECLAIMED_REASON
     return None
 
 

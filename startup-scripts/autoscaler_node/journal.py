@@ -94,6 +94,7 @@ class Journal:
     finished: int = 0
     beat: int = 0
     """Of the last state that it is known to have written."""
+    waits_after_restore: bool = False
     popping: bool = False
     lost_pops: int = 0
     """Pops that may have left a task in no queue and with no worker. The controller looks for those."""

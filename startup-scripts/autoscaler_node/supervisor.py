@@ -94,7 +94,7 @@ class Supervisor:
         self._knows_own_mailbox = False
         self._beat = journal.beat
         self._only_tasks: list[str] | None = None
-        self._pops_from = clock()
+        self._pops_from = clock() + AFTER_RESTORE_S * journal.waits_after_restore
         self._stuck_since: dict[str, float] = {}
         # The supervisor before this one may have died between noting a run and starting it.
         self._in_doubt = {claim.run for claim in journal.claims if claim.run and not claim.pid}
@@ -259,7 +259,8 @@ class Supervisor:
         # With nothing to pop, a heartbeat takes the turn of this read: an idle VM calls less than the daemon.
         beats_next = 0 <= self._heartbeat_at - now < self._settings["poll_interval_s"] <= HEARTBEAT_S / 2
         drain = None if looking and beats_next and not (waiting or journal.claims) else self._read_control()
-        if self.takes_work and now >= self._pops_from:
+        journal.waits_after_restore = now < self._pops_from
+        if self.takes_work and not journal.waits_after_restore:
             allowed = [queue for queue in waiting if self._only_tasks is None or queue.first in self._only_tasks]
             self._pop_from([queue for queue in allowed if self._head_start.is_over(queue)])
         has_yet_to_look = self.takes_work and not looking
@@ -305,6 +306,9 @@ class Supervisor:
         self._journal.lost_pops += 1
         for claim in self._journal.claims:
             claim.restored = True
+        self._journal.waits_after_restore = True
+        with contextlib.suppress(OSError):
+            self._save()
         self._watch.look_soon()
 
     def _pop_from(self, queues: list[Queue]) -> None:

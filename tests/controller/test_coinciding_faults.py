@@ -508,3 +508,41 @@ def test_supervisor_that_restarts_after_a_restore_waits_before_it_pops(make_mode
     model.server.restore(backup)
     model.run(25)
     assert len(waiting.executions) == 1
+
+
+def test_task_whose_end_a_restore_undoes_before_it_is_settled_runs_again(make_model):
+    model = make_model()
+    [task] = model.busy_vms(1, seconds=100)
+    backup, node = model.server.backup(), node_of(model, task)
+    model.run(90)
+    node.link.blocked.add("tasks.get_all")
+    model.run_until(lambda: task.completed)
+    model.server.restore(backup)
+    node.link.blocked.clear()
+    model.run_until(lambda: task.completed)
+    assert len(task.executions) == 2
+
+
+def test_vm_that_ended_before_its_launch_was_answered_is_not_waited_for(make_model):
+    model = make_model(boot_s=100)
+    model.clouds["aws"].habits.answers_after_s = 5
+    model.enqueue()
+    model.run_until(lambda: model.nodes)
+    model.host.to_clouds["aws"].cuts = 1
+    model.clouds["aws"].end(model.boxes[0])
+    model.run(200)
+    model.host.to_clouds["aws"].cuts = 0
+    assert model.run_until(lambda: model.nodes) < 110
+
+
+def test_vm_is_not_counted_up_to_a_terminate_that_came_after_its_end(make_model):
+    model = make_model(machines=[{"cloud": "aws", "type": "g5.xlarge", "price_per_hour": 36}], idle_timeout="1h")
+    node = model.idle_vm()
+    model.host.to_server.cuts = 1
+    node.give_notice(10)
+    model.run(10)
+    model.clouds["aws"].end(node.box)
+    model.run(600)
+    model.host.to_server.cuts = 0
+    model.run(200)
+    assert counted(model) == pytest.approx((node.box.ended_at - node.box.launched_at) / 100, abs=0.2)

@@ -103,7 +103,11 @@ class Fates:
 
     def _handed_back(self, task: Task) -> int:
         """How often a VM whose agent could not start has lived to say so."""
-        nodes = (self._referee.node_of(run) for run in task.executions if run.cannot_start)
+        nodes = (
+            self._referee.node_of(run)
+            for run in task.executions
+            if run.cannot_start and run.started_at > self._restored_at
+        )
         return sum(task.id in json.loads(self._referee.heard[node][1])["handed_back"] for node in nodes if node)
 
     def _killed(self, node: Node, execution: Execution, by: str) -> None:
@@ -241,7 +245,9 @@ class Fates:
         for node in self._world.nodes.values():
             self.wiped_at[node].append(self._restored_at)
         for task in self._world.tasks.values():
-            if task in self._aborted or self._world.server.task(task.id).get("status") in (*ENDED, "created"):
+            is_over = self._world.server.task(task.id).get("status") in (*ENDED, "created")
+            was_reset = not task.running and any(run in self._disowned for run in task.executions[-1:])
+            if task in self._aborted or is_over or was_reset:
                 self._not_ours.add(task)
             self._uncounted[task], task.completed = 0, False
         self._disowned.update(run for task in self._aborted for run in task.running)

@@ -60,7 +60,7 @@ class Storm:
         self._storm_s, self._boot_s = self.rng.choice(scale.storm_s), self.rng.choice(scale.boot_s)
         self._calm_at = START + self._storm_s
         self._subject: Node | None = None
-        self._was_restored = False
+        self._restored_at: list[float] = []
         self._resumed_at: list[float] = []
         self._database = world.host.database
         world.boot = self._boot
@@ -98,6 +98,8 @@ class Storm:
         if world.config.budgets:
             self.tell("the user lifts the budgets")
             self.reload_with(scenario.without_budgets(world.config))
+        # The controller gets a turn between the last fault and the `down`.
+        timeline.run_until(timeline.now + LOOK_EVERY_S)
         self._wait_for(referee.unfinished)
         self.tell("down")
         referee.excuse_waits(math.inf)
@@ -179,7 +181,7 @@ class Storm:
         self.board.resume_fleet()
 
     def note_restore(self) -> None:
-        self._was_restored = True
+        self._restored_at.append(self.timeline.now)
         if self.bill:
             self.bill.note_restore()
 
@@ -212,8 +214,10 @@ class Storm:
     def _cannot_know_of_resume(self) -> bool:
         """A restore has brought a `down` back, and the controller never saw the `resume`, or has forgotten it."""
         outages = self.referee.outages
-        if not (self._was_restored and self._resumed_at and self.board.read_record().down):
+        if not (self._restored_at and self._resumed_at and self.board.read_record().down):
             return False
+        if any(0 <= restored - at <= self.world.tick_s for at in self._resumed_at for restored in self._restored_at):
+            return True
         return bool(outages.forgot_at) or any(outages.around(CLEARML, at, at + IN_FLIGHT_S) for at in self._resumed_at)
 
     def _submitted(self, task: Task) -> None:
