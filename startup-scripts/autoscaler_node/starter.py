@@ -88,7 +88,10 @@ class Starter:
 
 def _is_started_for(claim: Claim, task: runs.Row) -> bool:
     """Whether our own `tasks.started` took effect. An abort or the watchdog may have written over its reason since."""
+    if task.get("status") == "in_progress" and task["status_reason"] == runs.TAKEN_REASON + claim.worker:
+        # A restore may have wiped out the report before it.
+        return True
     if task.get("last_worker") != claim.worker:
         return False
-    by_us = task["status_reason"] == runs.TAKEN_REASON + claim.worker or task.get("started") == claim.started
-    return runs.is_timed_out(task) or (task["status"] == "in_progress" and (by_us or runs.is_aborted(task)))
+    by_us = task.get("started") == claim.started or runs.is_aborted(task)
+    return runs.is_timed_out(task) or (task["status"] == "in_progress" and by_us)

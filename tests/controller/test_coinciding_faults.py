@@ -546,3 +546,21 @@ def test_vm_is_not_counted_up_to_a_terminate_that_came_after_its_end(make_model)
     model.host.to_server.cuts = 0
     model.run(200)
     assert counted(model) == pytest.approx((node.box.ended_at - node.box.launched_at) / 100, abs=0.2)
+
+
+def test_start_stands_though_a_restore_has_wiped_out_the_report_before_it(make_model):
+    model = make_model(idle_timeout="1h")
+    node, backups = model.idle_vm(), []
+    carry = node.link.call
+
+    def call(endpoint, **body):
+        if endpoint == "tasks.started":
+            model.server.restore(backups[0])
+        answer = carry(endpoint, **body)
+        if endpoint == "queues.get_next_task":
+            backups.append(model.server.backup())
+        return answer
+
+    node.link.call = call
+    [task] = model.enqueue()
+    model.run_until(lambda: task.completed, 60)

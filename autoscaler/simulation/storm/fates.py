@@ -136,6 +136,7 @@ class Fates:
     def _started(self, execution: Execution) -> None:
         task, node_of = execution.task, self._referee.node_of
         others = [run for run in task.running if run is not execution and not self._is_lost_from_sight(run)]
+        others = [run for run in others if not self._was_reset_out_of_sight(run)]
         if len(task.running) > len(others) + 1:
             # Of two copies that nobody could have prevented, either may be ended.
             self._disowned.update(task.running)
@@ -208,6 +209,15 @@ class Fates:
         # A VM whose mailbox is the same in the backup cannot notice the restore, and may pop before the next turn.
         is_unnoticed = at - run.started_at <= HEARTBEAT_S and self._timeline.now - at <= self._world.tick_s
         return bool(is_unread or is_unnoticed or self._referee.outages.around(CLEARML, wiped_at, at + LONGEST_DELAY_S))
+
+    def _was_reset_out_of_sight(self, run: Execution) -> bool:
+        """Its VM's mailbox has been wiped, and no controller has had the time to name the VM as silent."""
+        node, now = self._referee.node_of(run), self._timeline.now
+        if not node or run not in self._disowned:
+            return False
+        heard_at = self._referee.heard[node][0]
+        is_unnamed = now - heard_at <= 2 * HEARTBEAT_S or self._referee.outages.around(CLEARML, heard_at, now)
+        return bool(is_unnamed) and any(at >= heard_at for at in self.wiped_at[node])
 
     def _read(self, ids: Iterable[str]) -> None:
         caller = self._world.server.caller
