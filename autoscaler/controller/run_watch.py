@@ -41,11 +41,11 @@ class RunWatch:
             rollbacks = fleet.rollbacks
             new = [(task, _run_on(vm, task)) for key, (vm, task) in signs.items() if key not in self._looked_at]
         # The restore may have brought back the mailbox of an earlier run.
-        latest = dict(sorted(new, key=lambda pair: pair[1][2].began))
+        latest = dict(sorted(new, key=lambda pair: (pair[1][0].confirmed, pair[1][2].began)))
         reclaimed = set()
         for row in read_tasks(self._server, latest):
             vm, worker, run = latest[row["id"]]
-            if self._is_forgotten(row, worker, run):
+            if self._is_forgotten(row, vm, worker, run):
                 reclaim(self._server, row["id"], worker)
                 reclaimed.add(row["id"])
                 message = f"task {row['id']} runs on {vm.id}, which a restored ClearML had forgotten: it is marked so"
@@ -68,11 +68,23 @@ class RunWatch:
                 if rolled_back:
                     yield vm, task, fleet.rollbacks
 
-    def _is_forgotten(self, row: runs.Row, worker: str, run: Run) -> bool:
+    def _is_forgotten(self, row: runs.Row, vm: Vm, worker: str, run: Run) -> bool:
         # `Task.init` may have marked it as running since, but that names no worker.
-        unnamed = row["status"] == "in_progress" and self._is_before(row.get("last_worker_report") or "", run)
-        is_older = unnamed or self._is_before(row["status_changed"], run)
+        unnamed = self._is_before(row.get("last_worker_report") or "", run)
+        on_gone_vm = vm.confirmed and self._is_gone(row.get("last_worker") or "")
+        is_older = self._is_before(row["status_changed"], run) or (
+            row["status"] == "in_progress" and (unnamed or on_gone_vm)
+        )
         return is_older and runs.shows_no_trace(row, worker, run.started)
+
+    def _is_gone(self, worker: str) -> bool:
+        """Whether it is a VM of ours that no cloud has. That holds whatever the server's clock has done."""
+        fleet = self._fleet
+        match worker.split(":"):
+            case [fleet.config.fleet, _, vm_id, *_] if not fleet.unheard_clouds():
+                with fleet.lock:
+                    return not any(vm.id == vm_id and vm.confirmed for vm in fleet.living())
+        return False
 
     def _is_before(self, stamp: str, run: Run) -> bool:
         """A stamp in the future dates from before the server's clock was set back."""

@@ -155,7 +155,7 @@ def started_on(server, queue_name, worker):
 
 
 def settle(supervisor, claim):
-    return Endings(supervisor, SimpleNamespace(post_mortem=lambda claim: PostMortem())).settle(claim)
+    return Endings(supervisor, SimpleNamespace(post_mortem=lambda claim: PostMortem()), lambda: None).settle(claim)
 
 
 def cut_off(server, worker):

@@ -132,9 +132,11 @@ def test_earlier_run_from_a_backup_does_not_supersede_one_with_a_lower_stamp(mak
     assert len(task.executions) == 2
 
 
-def test_run_on_a_silent_vm_outlasts_a_restore_and_then_a_lost_store(make_model, any_server):
+@pytest.mark.parametrize("jump", [0, -80])
+def test_run_on_a_silent_vm_outlasts_a_restore_and_then_a_lost_store(make_model, any_server, jump):
     model = make_model(max=2)
     task, backup = run_again_after_a_backup(model)
+    model.server.skew = jump
     model.run_until(lambda: task.running)
     model.run(60)
     node_of(model, task).way.cuts = 1

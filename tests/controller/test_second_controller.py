@@ -44,16 +44,16 @@ def test_server_clock_that_jumps_ahead_lets_no_second_controller_in(make_model):
     assert model.host.process
 
 
-@pytest.mark.parametrize("lose_store", [False, True])
-def test_restart_after_a_crash_launches_at_once(make_model, lose_store):
+@pytest.mark.parametrize(("lose_store", "most"), [(False, 5), (True, 35)])
+def test_restart_after_a_crash_launches_at_once_or_with_no_store_after_one_listing_lag(make_model, lose_store, most):
     model = make_model()
     model.host.lose_store() if lose_store else model.host.kill()
     model.host.start(model.config)
     model.enqueue()
-    assert model.run_until(lambda: model.boxes) <= 5
+    assert model.run_until(lambda: model.boxes) <= most
 
 
-@pytest.mark.parametrize(("how", "least", "most"), [("kill", 35, 50), ("stop", 0, 6)])
+@pytest.mark.parametrize(("how", "least", "most"), [("kill", 65, 80), ("stop", 0, 6)])
 def test_another_machine_takes_over_once_the_first_is_known_to_be_gone(make_model, how, least, most):
     model = make_model()
     getattr(model.host, how)()

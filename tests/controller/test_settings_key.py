@@ -62,6 +62,7 @@ def test_a_new_controller_with_no_store_replaces_no_vm(world, before):
 def test_a_new_secret_replaces_vms(world, before):
     before(world)
     world.start_controller(lose_store=True, **pool("hunter3"))
+    world.run(30)
     assert reasons(world) == {"its settings have changed: agent"}
 
 

@@ -124,7 +124,7 @@ def test_a_cloud_that_cannot_be_counted_is_named_where_it_holds_up_the_fleets_bu
     model.host.lose_store()
     model.clouds["other"].faults["denied"] = 1
     model.host.start(model.config)
-    model.run(12)
+    model.run(45)
     for seen in (own_situation, situation):
         assert why_queue_waits(seen(model), "aws").text.endswith("not yet known: the credentials have expired")
 

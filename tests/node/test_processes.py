@@ -101,7 +101,7 @@ def test_task_outlives_its_supervisor_and_the_next_one_waits_for_it(start, sandb
     # As systemd does on a real VM.
     with subprocess.Popen(command, cwd=folder, env=environment) as restarted:
         try:
-            fleet.run_until(lambda: vm.report.beat < beat)
+            fleet.run_until(lambda: vm.report.beat > beat)
             assert [running.id for running in vm.report.tasks] == [task]
             assert status_of(sandbox, second) == "queued"
             (tmp_path / "go").touch()

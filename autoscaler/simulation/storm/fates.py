@@ -261,7 +261,7 @@ class Fates:
                 self._not_ours.add(task)
             self._uncounted[task], task.completed = 0, False
         self._disowned.update(run for task in self._aborted for run in task.running)
-        self._aborted, self._reopened = {}, set()
+        self._aborted, self._reopened, self._last_set_by = {}, set(), {}
 
     def _keep_restored_endings(self) -> None:
         """A failure that the backup has from a task's agent stands, though its VM has handed the task back since."""
