@@ -48,6 +48,8 @@ class Waits:
                 )
                 if first and self._is_owed_a_vm(name, pool, [m for m in machines if m.slots >= queue.slots_per_task]):
                     was_first, since = before.get(queue.name, ("", now))
+                    # A VM has come, even if it was lost before this look.
+                    since = max([since, *(box.launched_at for box in self._referee.launched(name)[-1:])])
                     self.waiting[queue.name] = first, since if first == was_first else now
                     if first == was_first and now - since > self.patience_s:
                         raise Broken(4, f"task {first} has waited {self.patience_s} s, and no VM comes")
