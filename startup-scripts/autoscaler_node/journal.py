@@ -29,7 +29,7 @@ class Claim:
     seen_requeue: str = ""
     """The task's `started` and `runs.last_requeue`, when it was last seen running here."""
     unqueued: str = ""
-    """A later `started`, for which the task has been taken out of its queue."""
+    """The `started` for which the task has been taken out of its queue."""
     waits: bool = False
     """Its console has been told that it waits for an earlier run to end."""
     aborted: bool = False

@@ -119,9 +119,9 @@ class Tasks:
         claim.note_start(self.status(claim))
 
     def leave_queue(self, claim: Claim, task: runs.Row) -> None:
-        """`Task.init` can hide a restore, which leaves the task in its queue. A pop would undo a later abort."""
+        """A start, or `Task.init`, can hide a restore that has put it back in its queue. A pop would undo an abort."""
         started = task.get("started")
-        if not started or started in (claim.started, claim.unqueued) or runs.is_cut_off(task):
+        if not started or started == claim.unqueued or runs.is_cut_off(task):
             return
         if task["status"] in ("in_progress", "stopped") and (claim.aborted or not runs.is_still_wanted(task)):
             try:

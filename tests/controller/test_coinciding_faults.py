@@ -550,19 +550,24 @@ def test_vm_is_not_counted_up_to_a_terminate_that_came_after_its_end(make_model)
     assert counted(model) == pytest.approx((node.box.ended_at - node.box.launched_at) / 100, abs=0.2)
 
 
-def test_start_stands_though_a_restore_has_wiped_out_the_report_before_it(make_model):
-    model = make_model(idle_timeout="1h")
+@pytest.mark.parametrize("backup_after", ["queues.get_all", "queues.get_next_task"])
+def test_start_and_then_an_abort_stand_though_a_restore_came_just_before_the_start(make_model, backup_after):
+    model = make_model(max=1, idle_timeout="1h")
     node, backups = model.idle_vm(), []
     carry = node.link.call
 
     def call(endpoint, **body):
         if endpoint == "tasks.started":
-            model.server.restore(backups[0])
+            del node.link.call
+            model.server.restore(backups[-1])
         answer = carry(endpoint, **body)
-        if endpoint == "queues.get_next_task":
+        if endpoint == backup_after:
             backups.append(model.server.backup())
         return answer
 
     node.link.call = call
-    [task] = model.enqueue()
-    model.run_until(lambda: task.completed, 60)
+    [task] = model.enqueue(seconds=300)
+    model.run(100)
+    model.server.call("tasks.stop", task=task.id)
+    model.run(100)
+    assert (status(model, task), len(task.executions)) == ("stopped", 1)
