@@ -126,6 +126,9 @@ def last_requeue(task: Row) -> str:
 def is_of_earlier_run(task: Row, started: str, requeue: str) -> bool:
     """Than the one that was seen with this `started` and `last_requeue`. An old server keeps the first `started`."""
     shown = task.get("started") or ""
+    if not shown:
+        # It may also have been reset, and then aborted in its queue.
+        return task.get("status_reason") == STOPPED_BY_AGENT
     return shown < started or (shown == started and last_requeue(task) != requeue)
 
 

@@ -571,3 +571,13 @@ def test_start_and_then_an_abort_stand_though_a_restore_came_just_before_the_sta
     model.server.call("tasks.stop", task=task.id)
     model.run(100)
     assert (status(model, task), len(task.executions)) == ("stopped", 1)
+
+
+def test_task_that_is_reset_and_aborted_stays_so_though_its_vms_mailbox_was_deleted(make_model):
+    model = make_model(max=1)
+    [task] = model.busy_vms(1)
+    model.board.delete(node_of(model, task).mailbox_id)
+    reset_and_enqueue(model, task)
+    model.server.call("tasks.stop", task=task.id)
+    model.run(200)
+    assert (status(model, task), len(task.executions)) == ("stopped", 1)
