@@ -77,8 +77,9 @@ def take_in_absence(fleet: Fleet, vm: Vm, lag: float, *, same_account: bool = Tr
     now = fleet.clock()
     if vm.missing_since is None:
         vm.missing_since = now
-    # The answer to a replayed launch can name VMs that have long ended.
-    new_since = vm.watched_since if vm.placement is None else min(vm.watched_since, vm.created_at)
+    # The store, or the answer to a replayed launch, can name a booting VM that has long ended.
+    is_dated = vm.confirmed and vm.admission is Admission.NO
+    new_since = min(vm.watched_since, vm.created_at) if is_dated else vm.watched_since
     if vm.instance_state is None and now - new_since < NEW_VM_LAGS * lag:
         return
     # Told to end a VM that it does not know, a cloud does not object.

@@ -127,7 +127,8 @@ class Tasks:
             try:
                 self._api.call("queues.remove_task", queue=claim.queue, task=claim.task)
             except ApiError as error:
-                if error.status != HTTPStatus.BAD_REQUEST:
+                # It is nearly always in no queue, and no refusal may keep it from being settled.
+                if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
                     raise
             claim.unqueued = started
 

@@ -581,3 +581,14 @@ def test_task_that_is_reset_and_aborted_stays_so_though_its_vms_mailbox_was_dele
     model.server.call("tasks.stop", task=task.id)
     model.run(200)
     assert (status(model, task), len(task.executions)) == ("stopped", 1)
+
+
+def test_booting_vm_that_was_lost_while_no_controller_ran_is_not_waited_for(make_model):
+    model = make_model(boot_s=100)
+    model.enqueue()
+    model.run(20)
+    model.without_controller()
+    model.clouds["aws"].end(model.boxes[0])
+    model.run(400)
+    model.host.start(model.config)
+    assert model.run_until(lambda: model.nodes) < 90

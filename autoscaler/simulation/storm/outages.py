@@ -51,6 +51,7 @@ class Outages:
         self._looked_at = self._timeline.now
         self._refusals: dict[tuple[str, str, str], _BackOff] = {}
         self._failed_boots: dict[tuple[str, str], _BackOff] = {}
+        self._unnoticed: list[tuple[str, str]] = []
         self._unanswered: dict[str, tuple[str, str, int, float]] = {}
         self._denied_at: dict[str, float] = {}
         self.forgot_at: list[float] = []
@@ -76,6 +77,10 @@ class Outages:
         self._out = {CLEARML, *world.clouds} if away else unlisted | self.unknown_clouds
         for name in self._out | before:
             self._note_out(name, goes_on=name in before)
+        # A back-off begins when a controller can learn of the failure.
+        for key in [key for key in self._unnoticed if key[1] not in self._out]:
+            self._unnoticed.remove(key)
+            self._failed_boots[key].add(now, FIRST_BACK_OFF_S, LONGEST_AFTER_FAILED_BOOT_S)
 
     def is_out(self, name: str = CLEARML) -> bool:
         return name in self._out
@@ -125,6 +130,7 @@ class Outages:
             noticed_at = now + UNLISTED_S * (now < node.box.listed_from + 10)
             back_off = self._failed_boots.setdefault(key, _BackOff(now))
             back_off.add(noticed_at, FIRST_BACK_OFF_S, LONGEST_AFTER_FAILED_BOOT_S)
+            self._unnoticed += [key] * (node.box.cloud in self._out)
 
     def _note_successor(self, host: Host) -> None:
         forgets = host.database is not self._database
