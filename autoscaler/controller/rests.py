@@ -6,7 +6,7 @@ from dataclasses import replace
 from autoscaler.clearml.messages import Obstacle
 from autoscaler.planning.snapshot import Offer
 from autoscaler.planning.vm import Vm
-from autoscaler.provider import QuotaExceeded
+from autoscaler.provider import NoCapacity, QuotaExceeded
 from autoscaler.store.records import Rest
 
 FIRST_REST_S = 30
@@ -19,6 +19,7 @@ LONGEST_WHY = 300
 SLOW_ZONE_LAST_FOR_S = 3600
 UNBOOTABLE_FOR_S = 3600
 """Beyond its rest. A pool that still needs the machine has tried it again by then."""
+_SHORTAGES = (NoCapacity.kind, QuotaExceeded.kind)
 
 
 class Rests:
@@ -54,7 +55,9 @@ class Rests:
         self._refused_since[offer] = kind, since if goes_on else now
         self._scarce_until[offer.pool, offer.machine] = now + SCARCE_FOR_S
         first = FIRST_SLOW_REST_S if slowly else FIRST_REST_S
-        self._refused[offer] = _longer(self._refused.get(offer), why, now, first, LONGEST_AFTER_REFUSAL_S)
+        # A shortage shows that the fault before it, with its longer rests, has been mended.
+        last = self._refused.get(offer) if slowly or known in _SHORTAGES else None
+        self._refused[offer] = _longer(last, why, now, first, LONGEST_AFTER_REFUSAL_S)
 
     def after_launch(self, offer: Offer) -> None:
         self._refused.pop(offer, None)

@@ -20,6 +20,7 @@ from autoscaler.clearml.queues import create_queue, queue_length, queues_served_
 from autoscaler.clearml.session import ClearMLError, Refused, Session, get_all
 from autoscaler.clearml.tasks import cut_off_tasks, end_task, put_back, read_tasks, requeue, tasks_in_no_queue
 from autoscaler.config import Connection
+from autoscaler_node.api import ApiError
 from autoscaler_node.endings import HANDED_BACK, Endings
 from autoscaler_node.journal import Claim
 from autoscaler_node.mailbox import Mailbox, exactly, project_name
@@ -143,8 +144,18 @@ def test_popped_task_is_found_stranded_and_put_back_at_the_front(server, name):
     assert read_queues(server, [name], 5)[name].tasks == [first, second]
 
 
+def as_on_a_vm(server):
+    def call(endpoint, **body):
+        try:
+            return server.call(endpoint, **body)
+        except Refused as refusal:
+            raise ApiError(str(refusal), 400, refusal.subcode) from None
+
+    return SimpleNamespace(call=call)
+
+
 def started_on(server, queue_name, worker):
-    supervisor = Tasks(server, worker, [{"name": queue_name, "slots_per_task": 1}])
+    supervisor = Tasks(as_on_a_vm(server), worker, [{"name": queue_name, "slots_per_task": 1}])
     [queue] = supervisor.queues_with_work()
     supervisor.show_worker()
     claim = Claim(supervisor.pop(queue, only_first=True), queue.id, [0], worker, 0, pid=1)

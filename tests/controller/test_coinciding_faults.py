@@ -592,3 +592,15 @@ def test_booting_vm_that_was_lost_while_no_controller_ran_is_not_waited_for(make
     model.run(400)
     model.host.start(model.config)
     assert model.run_until(lambda: model.nodes) < 90
+
+
+def test_shortage_after_a_mended_login_gets_a_short_rest(make_model):
+    model = make_model()
+    faults = model.clouds["aws"].faults
+    faults.update(["denied", "full-a", "full-b"])
+    model.enqueue()
+    model.run(20)
+    faults["denied"] = 0
+    model.run(150)
+    faults.clear()
+    assert model.run_until(lambda: model.nodes) < 60
