@@ -56,6 +56,7 @@ class Storm:
         self.heartbeats_before_queue: dict[str, int] = {}
         """By name, how many had been written when it was made."""
         self.deleted_queues: set[str] = set()
+        self._remade_queues: set[str] = set()
         self._cued: dict[str, list[Fault]] = defaultdict(list)
         self._storm_s, self._boot_s = self.rng.choice(scale.storm_s), self.rng.choice(scale.boot_s)
         self._calm_at = START + self._storm_s
@@ -182,6 +183,8 @@ class Storm:
 
     def note_restore(self) -> None:
         self._restored_at.append(self.timeline.now)
+        # A queue that was deleted and made again has come back as the first, which is new to the controller.
+        self.heartbeats_before_queue |= dict.fromkeys(self._remade_queues, self.heartbeats)
         if self.bill:
             self.bill.note_restore()
 
@@ -291,6 +294,7 @@ class Storm:
         if endpoint == "queues.delete":
             self.deleted_queues.add(body["queue"])
         if endpoint == "queues.create":
+            self._remade_queues |= {body["name"]} & self.heartbeats_before_queue.keys()
             self.heartbeats_before_queue[body["name"]] = self.heartbeats
         if endpoint == "tasks.edit_configuration":
             self.heartbeats += body["configuration"][-1]["name"] == "heartbeat"
