@@ -125,6 +125,7 @@ class Outages:
         ]
 
     def note_end_of(self, node: Node) -> None:
+        """Or that it takes no more tasks, as it cannot start them."""
         now, key = self._timeline.now, (node.pool, node.box.cloud)
         if not node.admitted or node.had_agent_fault:
             noticed_at = now + UNLISTED_S * (now < node.box.listed_from + 10)

@@ -163,6 +163,9 @@ class Referee:
     def _was_heard(self, node: Node, state: str) -> None:
         if self._is_silent_past_limit(node):
             self._overdue_until[node] = self._timeline.now + IN_FLIGHT_S
+        if node.had_agent_fault and node.running and _is_unfit(state) and not _is_unfit(self.heard[node][1]):
+            # Its machine backs off from now, though its other task may keep it for days.
+            self.outages.note_end_of(node)
         self.heard[node] = self._timeline.now, state
         self.first_heard_at.setdefault(node, self._timeline.now)
 
@@ -210,3 +213,7 @@ class Referee:
             if pool and any(has_room(pool, machine, clouds) for machine in pool.machines if machine.cloud == box.cloud):
                 return
         raise Broken(3, f"{box.instance.id} was launched over a max, beside {[one.instance.id for one in others]}")
+
+
+def _is_unfit(state: str) -> bool:
+    return bool(json.loads(state).get("unfit"))
