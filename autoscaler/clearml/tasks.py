@@ -1,5 +1,6 @@
 """The few things that the controller does to users' tasks."""
 
+import contextlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -166,6 +167,10 @@ def end_task(server: Server, task: CutOffTask, status: str, reason: str) -> str 
         status, force = "stopped" if now.stopped_by_user else status, now.status == "created"
         with suppress_refusal(UNKNOWN_TASK, WRONG_STATUS):
             server.call(f"tasks.{status}", task=task.id, status_reason=reason, status_message=reason, force=force)
+            if status == "stopped" and now.queue:
+                # A restore may have left it in its queue, and a pop would make it queued again.
+                with contextlib.suppress(Refused):
+                    server.call("queues.remove_task", queue=now.queue, task=task.id)
             return status
     return None
 

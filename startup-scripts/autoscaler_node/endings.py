@@ -27,6 +27,7 @@ class Endings:
         if self._has_ended_of_restore(claim, task):
             if task["status"] == "queued" or claim.aborted:
                 return WITHDRAWN
+            self._tasks.remove_from_queue(claim)
             self._tasks.hand_back(claim, runs.RECLAIMED_REASON)
             return HANDED_BACK
         self._tasks.leave_queue(claim, task)

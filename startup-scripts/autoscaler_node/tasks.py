@@ -124,13 +124,16 @@ class Tasks:
         if not started or started == claim.unqueued or runs.is_cut_off(task):
             return
         if task["status"] in ("in_progress", "stopped") and (claim.aborted or not runs.is_still_wanted(task)):
-            try:
-                self._api.call("queues.remove_task", queue=claim.queue, task=claim.task)
-            except ApiError as error:
-                # It is nearly always in no queue, and no refusal may keep it from being settled.
-                if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
-                    raise
+            self.remove_from_queue(claim)
             claim.unqueued = started
+
+    def remove_from_queue(self, claim: Claim) -> None:
+        try:
+            self._api.call("queues.remove_task", queue=claim.queue, task=claim.task)
+        except ApiError as error:
+            # It is nearly always in no queue, and no refusal may keep it from being settled.
+            if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise
 
     def abort(self, claim: Claim) -> None:
         self._api.call("tasks.stop", task=claim.task, status_reason="it was aborted, and then marked as started")

@@ -604,3 +604,16 @@ def test_shortage_after_a_mended_login_gets_a_short_rest(make_model):
     model.run(150)
     faults.clear()
     assert model.run_until(lambda: model.nodes) < 60
+
+
+def test_abort_on_a_lost_vm_stands_though_the_task_is_still_in_its_queue(make_model):
+    model = make_model(max=1)
+    [task] = model.busy_vms(1)
+    node = node_of(model, task)
+    node.freeze()
+    queue = model.server.task(task.id, "execution")["execution"]["queue"]
+    model.server.call("queues.add_task", queue=queue, task=task.id)
+    model.server.call("tasks.stop", task=task.id)
+    preempt(model, node)
+    model.run(400)
+    assert (status(model, task), len(task.executions)) == ("stopped", 1)
