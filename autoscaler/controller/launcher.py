@@ -50,17 +50,14 @@ class Launcher:
                 # By a reload, during the call for an earlier one.
                 continue
             now = fleet.clock()
-            if ((self._store_failed and self._calls.allowed) or not fleet.in_charge) and not (
-                intent.unclear or intent.pending
-            ):
+            is_sent = intent.unclear or intent.pending
+            if not is_sent and (not fleet.in_charge or (self._store_failed and self._calls.allowed)):
                 # It waits for ClearML or the store, and no cloud owes it an answer.
                 intent.answered_at = now
             if self._is_needless(intent, now) or now - intent.created_at > REPLAY_FOR_S:
                 if intent.is_overdue(now):
                     self._rest_unanswered(intent, now)
-                self._give_up(
-                    intent, "withdrawn", may_have_launched=intent.unclear or intent.pending or bool(intent.found)
-                )
+                self._give_up(intent, "withdrawn", may_have_launched=is_sent or bool(intent.found))
             elif now < intent.retry_at or not self._calls.allowed:
                 continue
             elif intent.pending:

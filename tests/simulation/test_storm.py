@@ -51,7 +51,7 @@ DEFENCES = {
     "a wrong clock is set by the server's": (5, controller, "corrected", lambda clock, *_: clock),
 }
 # In the same order: a seed that has failed without it. It is tried first, only to save the search.
-LIKELY_SEEDS = dict(zip(DEFENCES, (43, 1, 13, 194, 63, 255, 36, 154, 172, 3, 12, 39, 9049, 273, 169, 69), strict=True))
+LIKELY_SEEDS = dict(zip(DEFENCES, (43, 1, 13, 194, 63, 42, 36, 154, 30, 3, 12, 39, 9049, 273, 169, 69), strict=True))
 
 
 @pytest.mark.parametrize("seed", [*range(20), LONG_ONE_IN - 1])
