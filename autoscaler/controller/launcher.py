@@ -76,9 +76,9 @@ class Launcher:
                 self._fleet.settle(intent, "launched" if intent.found else "abandoned")
 
     def _listed_by(self, intent: Intent) -> float:
-        """A VM whose id is not known gets as long to be listed as with no state database."""
+        """A launch of which no VM is known gets as long to be listed as with no state database."""
         lag = self.provider.listing_lag
-        if len(intent.found) >= intent.count or self._fleet.probe:
+        if intent.found or self._fleet.probe:
             return intent.attempted_at + lag
         # A restart counts as an attempt, though none is made after `REPLAY_FOR_S`.
         sent_by = min(intent.attempted_at, intent.created_at + REPLAY_FOR_S)

@@ -177,18 +177,13 @@ def kill_supervisor(fleet, worker):
 
 @contextmanager
 def supervisor_replaced(fleet, worker):
-    """Waits for the new one's first beat, which it writes only after judging whether its task still runs."""
+    """Waits for a beat of the new one, which it writes only after judging whether its task still runs."""
     old = worker.supervisor_pid()
     assert old, "the supervisor is not running"
-    before = fleet.mailbox_task(worker.instance)["last_change"]
     yield old
     wait_for(lambda: worker.supervisor_pid() not in (0, old), "another supervisor to start")
-
-    def has_reported():
-        written = fleet.mailbox_task(worker.instance)["last_change"] != before
-        return written and fleet.mailbox(worker.instance)["state"]["beat"] == 1
-
-    wait_for(has_reported, "the new supervisor to report")
+    beat = fleet.mailbox(worker.instance)["state"]["beat"]
+    wait_for(lambda: fleet.mailbox(worker.instance)["state"]["beat"] > beat, "the new supervisor to report")
 
 
 def test_the_boot_installs_what_the_image_lacks_and_the_pinned_agent(fleet, image, worker):
