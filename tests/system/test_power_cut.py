@@ -28,8 +28,13 @@ def test_the_task_is_requeued_and_the_gpus_are_checked_again(fleet, instance, gu
     guest.run("sh", "-c", 'printf "#!/bin/sh\\n%s\\n" "$0" >/usr/bin/nvidia-smi', NO_DRIVER)
     guest.cut_power()
 
-    wait_for(lambda: fleet.events("task-requeued"), "the task to be requeued", 120)
-    state = fleet.mailbox(instance)["state"]
+    def once_handed_back():
+        state = fleet.mailbox(instance)["state"]
+        return state["handed_back"] and state
+
+    # The mailbox is deleted soon after the requeue.
+    state = wait_for(once_handed_back, "the task to be handed back", 120)
+    wait_for(lambda: fleet.events("task-requeued"), "the task to be requeued")
     assert (fleet.task(task)["status"], state["failures"]) == ("queued", 0)
     assert "the NVIDIA driver does not answer" in state["unfit"]
     assert len(guest.read("/root/runs").splitlines()) == 1
