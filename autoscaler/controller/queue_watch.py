@@ -23,16 +23,16 @@ class QueueWatch:
 
     def take_in(self, queues: dict[str, QueueHead]) -> None:
         """Call it with the fleet's lock held."""
-        fleet = self._fleet
-        for name in self._pools():
+        fleet, served = self._fleet, self._pools()
+        for name in served:
             if news := self._what_happened(name, queues):
                 self._news[name] = news
-        self._missing = self._pools().keys() - queues.keys()
+        self._missing = served.keys() - queues.keys()
         fleet.queues = queues
         former = {
             known: name
             for name, known in fleet.queue_ids.items()
-            if name not in self._pools() or (name in queues and queues[name].id != known)
+            if name not in served or (name in queues and queues[name].id != known)
         }
         fleet.former_queues = dict(list((fleet.former_queues | former).items())[-FORMER_QUEUES_KEPT:])
         fleet.queue_ids = fleet.queue_ids | {name: queue.id for name, queue in queues.items()}

@@ -7,7 +7,15 @@ from autoscaler.simulation.daemon import Daemon
 from autoscaler.simulation.node import AgentFault
 from autoscaler_node.api import ApiError
 from tests.controller.test_restarts import counted, restart_every
-from tests.controller.test_runs import HOUR, TWO_SLOTS, lose_vm_under, node_of, preempt, reset_and_enqueue
+from tests.controller.test_runs import (
+    HOUR,
+    TWO_SLOTS,
+    lose_vm_under,
+    node_of,
+    preempt,
+    reopen_before_it_is_settled,
+    reset_and_enqueue,
+)
 from tests.support.configs import AWS
 
 
@@ -85,11 +93,7 @@ def test_reopened_task_is_left_alone_though_the_servers_clock_was_set_back(make_
     model = make_model()
     [task] = model.busy_vms(1, seconds=60)
     model.server.skew = -600
-    node = node_of(model, task)
-    node.link.blocked.add("tasks.get_all")
-    model.run_until(lambda: task.completed)
-    model.server.call("tasks.started", task=task.id, force=True)
-    node.link.blocked.clear()
+    reopen_before_it_is_settled(model, task)
     model.run(120)
     assert (status(model, task), len(task.executions)) == ("in_progress", 1)
 

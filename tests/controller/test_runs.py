@@ -32,6 +32,14 @@ def reset_and_enqueue(model, task):
     model.server.call("tasks.enqueue", task=task.id, queue_name="train")
 
 
+def reopen_before_it_is_settled(model, task):
+    node = node_of(model, task)
+    node.link.blocked.add("tasks.get_all")
+    model.run_until(lambda: task.completed)
+    model.server.call("tasks.started", task=task.id, force=True)
+    node.link.blocked.clear()
+
+
 def most_copies(model, task, until):
     copies = []
     model.run_until(lambda: copies.append(len(task.running)) or until(), 900)
@@ -62,11 +70,7 @@ def test_task_that_its_user_continues_elsewhere_is_not_requeued_with_its_old_vm(
 def test_task_that_is_reopened_before_its_supervisor_has_settled_it_is_not_failed(make_model, any_server):
     model = make_model()
     [task] = model.busy_vms(1, seconds=30)
-    node = node_of(model, task)
-    node.link.blocked.add("tasks.get_all")
-    model.run_until(lambda: task.completed)
-    model.server.call("tasks.started", task=task.id, force=True)
-    node.link.blocked.clear()
+    reopen_before_it_is_settled(model, task)
     model.run(30)
     assert model.server.task(task.id)["status"] == "in_progress"
 
