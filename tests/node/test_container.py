@@ -51,7 +51,7 @@ def test_the_script_names_all_that_an_image_lacks_in_its_last_line(tmp_path, mon
     )
 
     def lacks(name, **scripts):
-        path = tools(tmp_path / name, git=None, cp="", mkdir="", **scripts)
+        path = tools(tmp_path / name, git=None, cp="", mkdir="", sed="", **scripts)
         env = {"PATH": path, "SSL_CERT_FILE": "/none", "SSL_CERT_DIR": "/none"}
         done = subprocess.run([shutil.which("bash"), tmp_path / "script"], env=env, capture_output=True, text=True)
         assert done.returncode == 1

@@ -33,7 +33,8 @@ assert paths.cafile or os.listdir(paths.capath or "")' 2>/dev/null; then
         missing+=("certificate authorities (the package ca-certificates)")
     fi
 fi
-for tool in git sh cat cp mkdir ${needs_ssh:+ssh}; do
+# git's own scripts need sed, basename and uname to clone a repository.
+for tool in git sh cat cp mkdir sed basename uname ${needs_ssh:+ssh}; do
     command -v "$tool" >/dev/null || missing+=("$tool")
 done
 if [ "$needs_ssh" ] && [ -z "$has_passwd_entry" ]; then

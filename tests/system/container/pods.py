@@ -24,7 +24,7 @@ from tests.system.harness.package_sources import cached
 
 IMAGE = "acme/train"
 PYTHON = "/usr/bin/python3"
-TOOLS = ("bash", "git", "sh", "cat", "cp", "mkdir")
+TOOLS = ("bash", "git", "sh", "cat", "cp", "mkdir", "sed", "basename", "uname")
 SMALL_PACKAGE = "wcwidth==0.2.13"
 WHEELS = (f"clearml-agent=={DEFAULT_AGENT_VERSION}", f"uv=={uv.VERSION}", "pip<22.3", "six", SMALL_PACKAGE)
 FOLDERS = ("usr", "dev", "tmp", "proc", "wheels", "cache", "pod", "etc", "tools")
