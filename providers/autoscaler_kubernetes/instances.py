@@ -5,7 +5,17 @@ from dataclasses import replace
 
 from autoscaler.provider import TAG_PREFIX, Instance, InstanceState
 from autoscaler_kubernetes.manifests import IMAGE_NOTE, TYPE_NOTE
-from autoscaler_kubernetes.objects import Json, condition, created_at, is_deleted, name_of, node_of, one_line, seconds
+from autoscaler_kubernetes.objects import (
+    Json,
+    condition,
+    created_at,
+    is_deleted,
+    name_of,
+    node_of,
+    one_line,
+    seconds,
+    worker_state,
+)
 from autoscaler_kubernetes.passthrough import WORKER
 
 CONFIRM_WITHIN_S = 30
@@ -22,6 +32,7 @@ _OWN_LIMIT = re.compile(r"exceed(s|ed) (the|its) (total limit|limit|local epheme
 
 def as_instance(pod: Json, now: float) -> Instance:
     notes, phase = pod["metadata"].get("annotations", {}), pod["status"].get("phase")
+    phase = "Running" if phase == "Pending" and "running" in worker_state(pod) else phase
     instance = Instance(
         id=name_of(pod),
         state={"Pending": InstanceState.PENDING, "Running": InstanceState.RUNNING}.get(phase, InstanceState.UNKNOWN),
@@ -61,8 +72,7 @@ def why_unrunnable(image: str | None, message: str) -> str | None:
 
 
 def _ending(pod: Json) -> Json:
-    statuses = (one for one in pod["status"].get("containerStatuses", ()) if one["name"] == WORKER)
-    return next((one["state"].get("terminated", {}) for one in statuses), {})
+    return dict(worker_state(pod).get("terminated", {}))
 
 
 def _ended(instance: Instance, pod: Json) -> Instance:

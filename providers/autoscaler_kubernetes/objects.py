@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Any
 
+from autoscaler_kubernetes.passthrough import WORKER
+
 Json = dict[str, Any]
 
 
@@ -30,9 +32,15 @@ def is_deleted(pod: Json) -> bool:
     return "deletionTimestamp" in pod["metadata"]
 
 
+def worker_state(pod: Json) -> Json:
+    return next((one["state"] for one in pod["status"].get("containerStatuses", ()) if one["name"] == WORKER), {})
+
+
 def is_starting(pod: Json) -> bool:
     """Return whether the pod's worker has yet to run, as far as the API knows."""
-    return pod["status"].get("phase") == "Pending" and not is_deleted(pod)
+    # A sidecar that a webhook has added can keep the phase at Pending while the worker runs a task.
+    has_run = worker_state(pod).keys() & {"running", "terminated"}
+    return pod["status"].get("phase") == "Pending" and not (has_run or is_deleted(pod))
 
 
 def condition(pod: Json, kind: str) -> Json:

@@ -16,6 +16,7 @@ from autoscaler.provider import Context, Machine
 from autoscaler_kubernetes import KubernetesOptions, KubernetesProvider, KubernetesSettings
 from autoscaler_kubernetes.capacity import quotas_on
 from autoscaler_kubernetes.instances import as_instance
+from autoscaler_kubernetes.listings import Listings
 from autoscaler_kubernetes.manifests import pod_manifest
 from autoscaler_kubernetes.policy import RIGHTS
 from tests.config.samples import SMALLEST
@@ -224,11 +225,15 @@ def conditions(**statuses):
     return {"phase": "Running", "conditions": [{"type": kind, **fields} for kind, fields in statuses.items()]}
 
 
-def read(status, now=NOW, **metadata):
+def on_node(status, **metadata):
     manifest = pod()
     manifest["metadata"] |= {"creationTimestamp": NOON, **metadata}
     manifest["spec"]["nodeName"] = "n1"
-    return as_instance(manifest | {"status": status}, now)
+    return manifest | {"status": status}
+
+
+def read(status, now=NOW, **metadata):
+    return as_instance(on_node(status, **metadata), now)
 
 
 PRESSURE = conditions(DisruptionTarget={"status": "True", "reason": "TerminationByKubelet", "message": "low on memory"})
@@ -270,3 +275,11 @@ def test_a_pod_that_is_merely_unready_or_marked_has_no_fault(status):
 def test_a_deletion_that_outlasts_its_grace_period_names_the_node():
     assert read({"phase": "Running"}, deletionTimestamp=NOON).reason == "the pod was deleted"
     assert "node n1 has not confirmed" in read({"phase": "Running"}, NOW + 60, deletionTimestamp=NOON).reason
+
+
+@pytest.mark.parametrize(("state", "listed"), [("running", "running"), ("waiting", "stopped")])
+def test_a_sidecar_that_cannot_start_ends_no_running_worker(state, listed):
+    sidecar = {"name": "proxy", "image": "proxy:1", "state": {"waiting": {"reason": "InvalidImageName"}}}
+    status = {"phase": "Pending", "containerStatuses": [sidecar, {"name": "worker", "state": {state: {}}}]}
+    api = SimpleNamespace(items=lambda *_, **__: [on_node(status)], now=lambda: NOW)
+    assert [vm.state for vm in Listings(api, "acme").read()] == [listed]
