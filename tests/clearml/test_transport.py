@@ -128,7 +128,8 @@ def test_vm_outlives_its_boot_token_across_a_restart(tmp_path):
         assert works(node_api(tmp_path, sandbox.url, token))
 
 
-def test_vm_repeats_a_read_on_a_closed_connection_but_never_a_pop(tmp_path, sandbox):
+@pytest.mark.parametrize("pop", ["queues.get_next_task", "queues.remove_task"])
+def test_vm_repeats_a_read_on_a_closed_connection_but_never_a_pop(tmp_path, sandbox, pop):
     connections = []
     [queue] = sandbox.call("queues.get_all")["queues"]
     with serving(lambda connection: connections.append(connection) or splice(connection, sandbox.port)) as port:
@@ -138,7 +139,7 @@ def test_vm_repeats_a_read_on_a_closed_connection_but_never_a_pop(tmp_path, sand
         assert works(api)
         connections[-1].shutdown(socket.SHUT_RDWR)
         with pytest.raises(ApiError):
-            api.call("queues.get_next_task", queue=queue["id"])
+            api.call(pop, queue=queue["id"], task="any")
     assert len(connections) == 2
 
 

@@ -18,6 +18,7 @@ RENEW_EVERY_S = 3600
 UNKNOWN_TASK = 101
 WRONG_STATUS = 110
 NAME_TAKEN = 801
+POPS = ("queues.get_next_task", "queues.remove_task")
 STATUS_CHANGES = ("tasks.started", "tasks.dequeue", "tasks.stop", "tasks.stopped", "tasks.failed")
 
 
@@ -78,7 +79,7 @@ class Api:
             # Retry once, as the server may have closed an idle connection. Never repeat a pop: the first may have
             # worked.
             may_arrive_late = endpoint in STATUS_CHANGES and isinstance(error, socket.timeout)
-            if reused and endpoint != "queues.get_next_task" and not may_arrive_late:
+            if reused and endpoint not in POPS and not may_arrive_late:
                 return self._send(endpoint, body)
             raise ApiError(f"{endpoint} at {route.server[0]}: {error!r}") from None
         try:
