@@ -93,8 +93,10 @@ class Catalog:
 
     def images_of(self, vm: Vm, pool: str) -> Images:
         """Return what an existing worker takes. Until its cloud has described a pod, its mailbox must tell."""
-        if vm.images or vm.cloud in self.pod_clouds:
-            return vm.images or (vm.delivered and vm.delivered.images) or ()
+        images = vm.images or (vm.delivered and vm.delivered.images) or ()
+        # Only a pod is told of a named image, and its cloud may have left the config.
+        if any(images) or vm.cloud in self.pod_clouds:
+            return images
         return self.images_of_new(pool, vm.machine)
 
     @cached_property

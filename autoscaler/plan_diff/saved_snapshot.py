@@ -54,6 +54,7 @@ class SavedSnapshot(BaseModel):
     server_now: float = Field(ge=0, lt=1e11)
     """The bounds make sure that schedules can turn this into a date."""
     demand: dict[str, NonNegativeInt] = {}
+    images: dict[str, list[str]] = {}
     waited: dict[str, float] = {}
     vms: list[Vm] = []
     machines: list[SavedMachine] = []
@@ -81,6 +82,7 @@ def save(config: Config, snapshot: Snapshot, now: float) -> dict[str, Any]:
         now=now,
         server_now=snapshot.server_now,
         demand=dict(snapshot.demand),
+        images={queue: list(images) for queue, images in snapshot.images.items()},
         waited=dict(snapshot.waited),
         # The fields that are left out are large, and the planner does not read them.
         vms=[
@@ -128,6 +130,7 @@ def restore(saved: SavedSnapshot, config: Config) -> Snapshot:
     return Snapshot(
         catalog=catalog,
         demand=saved.demand,
+        images=saved.images,
         waited=saved.waited,
         vms=saved.vms,
         settings=tags,

@@ -250,10 +250,14 @@ class LaunchAllocator:
                 continue
             if (is_pod and self._why_image_waits(image)) or (self._name, key) in snapshot.unbootable:
                 continue
-            if is_pod and key == own and any(offer in snapshot.short_of_room for offer in self._offers(key)):
+            offers, frees_its_room = self._offers(key), is_pod and key == own
+            if frees_its_room and any(offer in snapshot.short_of_room for offer in offers):
                 return True
+            is_at_limit = self._headroom(key, machine) <= 0 or self._over_budget(machine)
             is_below_own_max = machine.max is None or self._in_use[key] - (key == own) < machine.max
-            if self._headroom(key, machine) <= 0 and is_below_own_max and self._offer(key):
+            # Otherwise a worker would be retired, and launched again, each time that a refusal's back-off ends.
+            likely = (offer for offer in offers if frees_its_room or offer not in snapshot.refused)
+            if is_at_limit and is_below_own_max and any(offer not in snapshot.in_backoff for offer in likely):
                 return True
         return False
 

@@ -46,40 +46,45 @@ class GiveWay:
         self._bins, self._allocator, self._result = bins, allocator, result
         self._leaving = [vm for vm in members if _is_leaving(vm) and vm.leaving_for(now) < LEAVES_IN_S]
         self._unscheduled = [launch for launch in pending if launch.age_s >= UNSCHEDULED_S]
+        self._exhausted: set[tuple[str, int]] = set()
+        """No further place can be freed for these images and widths."""
         self.is_needed = False
         """Some task lacks a place, which must not go to a worker that no task needs."""
 
     def to(self, image: str, width: int, tasks: int, unserved: int) -> None:
         for launch in [one for one in self._unscheduled if one.task_image == image][: tasks - unserved]:
             self._unscheduled.remove(launch)
-            self._free_a_place(image, [vm for vm in self._others(image) if vm.machine == launch.offer.machine])
-        fitting = [
-            vm for vm in self._others(image) if unserved and self._allocator.would_use_place_of(vm, width, image)
-        ]
-        for _ in range(min(unserved, len(fitting))):
-            fitting = self._free_a_place(image, fitting)
+            self._free_places(1, image, [vm for vm in self._others(image) if vm.machine == launch.offer.machine])
+        if unserved and (image, width) not in self._exhausted:
+            fitting = [vm for vm in self._others(image) if self._allocator.would_use_place_of(vm, width, image)]
+            if not self._free_places(unserved, image, fitting):
+                self._exhausted.add((image, width))
 
     def _others(self, image: str) -> list[Vm]:
         """Return the workers that could make room: those that leave, and those that cannot take such a task."""
-        return self._leaving + [one.vm for one in self._bins if one.vm and one.slots and not takes(one.images, image)]
+        staying = (one.vm for one in self._bins if one.vm and one.slots and not takes(one.images, image))
+        # A worker that already waits for an earlier task overtakes no later one.
+        return self._leaving + [vm for vm in staying if vm.key not in self._result.yielding]
 
-    def _free_a_place(self, image: str, fitting: list[Vm]) -> list[Vm]:
-        """Count on a worker that leaves, or else retire an idle one. Return the workers that remain."""
+    def _free_places(self, count: int, image: str, fitting: list[Vm]) -> bool:
+        """Count on workers that leave, and then retire idle ones. Return whether those were enough."""
         self.is_needed |= bool(fitting)
         keys = {vm.key for vm in fitting}
-        if leaving := next((vm for vm in self._leaving if vm.key in keys), None):
-            self._leaving.remove(leaving)
-            return [vm for vm in fitting if vm is not leaving]
+        for vm in [vm for vm in self._leaving if vm.key in keys][:count]:
+            self._leaving.remove(vm)
+            keys.remove(vm.key)
+            count -= 1
         for one in reversed(self._bins):
-            if one.vm and one.vm.key in keys and one.vm.state is VmState.IDLE and not one.needed:
+            if count and one.vm and one.vm.key in keys and one.vm.state is VmState.IDLE and not one.needed:
                 what = f"the image {image}" if image else "the pool's own image"
                 self._result.actions.append(retire(one.vm, Reason.PLACE_NEEDED, f"its place is needed for {what}"))
                 one.slots, one.free, one.needed = 0, 0, True
-                return [vm for vm in fitting if vm is not one.vm]
-        # Nobody can tell which task will end first, so all of them wait, and the first that is idle is retired.
-        for key in keys:
-            self._result.yielding[key] = tuple(dict.fromkeys([*self._result.yielding.get(key, ()), image]))
-        return []
+                keys.remove(one.vm.key)
+                count -= 1
+        if count:
+            # Nobody can tell which task will end first, so all of them wait, and the first that is idle is retired.
+            self._result.yielding.update(dict.fromkeys(keys, (image,)))
+        return not count
 
 
 def _is_leaving(vm: Vm) -> bool:

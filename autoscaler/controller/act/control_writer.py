@@ -33,7 +33,7 @@ class ControlWriter:
             control = _control_for(vm, self._plain_control(vm), head_starts)
             if renamed and (own := _served_by(vm, renamed)):
                 control = control.model_copy(update={"renamed": own})
-            if (vm.images or fleet.catalog.pod_clouds) and control.admit:
+            if control.admit and (fleet.catalog.pod_clouds or vm.images or (vm.delivered and vm.delivered.images)):
                 control = self._with_images(control, vm)
             if narrows and self._children.narrows(vm):
                 control = control.model_copy(update={"only_tasks": self._only_tasks(vm)})

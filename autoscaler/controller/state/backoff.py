@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 
 from autoscaler.controller.state.context import Context
 from autoscaler.model.backoff import FIRST_BACKOFF_S, SCARCE_FOR_S, SHORTAGES, Backoff, BackoffPeriod
@@ -62,6 +63,20 @@ class BackoffTable:
         limit = max(1, count // 2), now + SCARCE_FOR_S
         limits = {**self.current.batch_limits, (offer.pool, offer.machine): limit}
         self.current = replace(self.current, batch_limits=limits)
+
+    def after_wait_for_node(self, offer: Offer, now: float) -> None:
+        """Renew the back-off of the full pod machines that the pool prefers to this one.
+
+        A wait for a node outlasts their back-off, so they would take turns, and the next machine would not be tried.
+        """
+        before, catalog, renewed = self.current, self._context.catalog, {}
+        scarce = before.scarce(now)
+        for one in takewhile(lambda one: one != offer, catalog.offers):
+            is_full = (one.pool, one.machine) in scarce and before.refused_since.get(one, ("", 0))[0] in SHORTAGES
+            if is_full and one.pool == offer.pool and catalog.offers[one] in catalog.pod_clouds:
+                last = before.refusals.get(one) or BackoffPeriod(now, FIRST_BACKOFF_S, "it has lately had no room")
+                renewed[one] = replace(last, until=max(last.until, now + FIRST_BACKOFF_S))
+        self.current = replace(before, refusals={**before.refusals, **renewed})
 
     def after_reclaim(self, offer: Offer) -> None:
         """The cloud has taken a VM back before its boot ended, which shows a shortage in its zone."""

@@ -88,6 +88,11 @@ class Launches:
         now = self._context.clock()
         times = {"attempted_at": now, "answered_at": now} if answer.sent else {}
         self._set(key, pending=answer.sent, failures=0, retry_at=now + answer.ask_again_in, **times)
+        with self._lock:
+            # A pod's boot begins once it has a node. A timeout before that would end it with no back-off.
+            for vm in self._vms.find((key, vm_id) for vm_id in self._intents.by_key[key].found):
+                if vm.is_pod and not vm.report:
+                    self._vms.update(vm, watched_since=now)
 
     def note_launched(self, key: str, instances: Sequence[Instance]) -> bool:
         """Settle an intent with its VMs. Return whether the cloud had listed others that it could not start."""
@@ -125,6 +130,8 @@ class Launches:
                 if not needs_a_person or self._events.open_fault(_subject(intent), error.kind):
                     self._report_failure(intent, error)
                 self._backoff.after_refusal(intent.offer, str(error), now, long=needs_a_person, kind=error.kind)
+                if intent.pending and intent.cloud in self._context.catalog.pod_clouds:
+                    self._backoff.after_wait_for_node(intent.offer, now)
             has_unborn = not intent.unclear and self._end_unborn(intent, set())
             # A refused replay says nothing sure about the call before it. Nor do credentials that fail mid-launch.
             in_doubt = intent.unclear or (intent.pending and isinstance(error, AuthFailed))

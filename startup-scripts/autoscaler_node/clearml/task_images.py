@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autoscaler_node.clearml.api import Calls
+from autoscaler_node.escaping import escaped
 
 LOOK_AHEAD = 500
 """In a pool with pods, only this many tasks of a queue can start. That is also the most rows in one answer."""
 NO_IMAGE = ""
+LONGEST_NAME = 600
 
 Entry = tuple[str, str]
 """An entry of a queue is a task's id and the time at which it was added."""
@@ -18,7 +20,8 @@ Entry = tuple[str, str]
 def image_of(task: Mapping[str, Any]) -> str:
     """Return the image that a task names. Like the agent, this takes any further words for Docker's arguments."""
     words = ((task.get("container") or {}).get("image") or "").split()
-    return words[0] if words else NO_IMAGE
+    # Messages quote the name. One that this changes is not valid either way.
+    return escaped(words[0][:LONGEST_NAME]) if words else NO_IMAGE
 
 
 class TaskImages:

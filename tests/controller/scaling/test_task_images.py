@@ -4,9 +4,14 @@ import random
 
 import pytest
 
-from autoscaler.provider import InstanceState, InvalidRequest
+from autoscaler.controller.act.cloud_worker import CloudWorker
+from autoscaler.plan_diff.saved_snapshot import SavedSnapshot, restore, save
+from autoscaler.planning.inputs import snapshot_of
+from autoscaler.planning.planner import plan
+from autoscaler.provider import Instance, InstanceState, InvalidRequest, NoCapacity, Pending
+from autoscaler.simulation.cloud import ZONES, ModelProvider
 from autoscaler.simulation.outcome import Job
-from tests.support.configs import AWS
+from tests.support.configs import AWS, make_config
 from tests.support.model import Model
 
 OWN = "acme/train:1"
@@ -14,6 +19,11 @@ CLOUDS = {"lab": {"provider": "kubernetes", "namespace": "ml"}, "aws": AWS}
 POD = {"cloud": "lab", "type": "a100", "image": OWN, "options": {"cpu": 4, "memory": "16Gi"}}
 VM = {"cloud": "aws", "type": "g5.xlarge"}
 DOCKER_VM = VM | {"agent": {"docker": {"image": "python:3.12"}}}
+
+
+@pytest.fixture(autouse=True)
+def cluster_has_no_zones(monkeypatch):
+    monkeypatch.setattr(ModelProvider, "placements", lambda self, _: ZONES[: 1 if self.context.cloud == "lab" else 2])
 
 
 class Cluster(Model):
@@ -35,13 +45,34 @@ class Cluster(Model):
         node = self.nodes[worker.split(":")[2]]
         self.ran_on[task] = node.cloud_vm.instance
         if node.cloud_vm.cloud == "lab":
-            assert node.cloud_vm.instance.image == (task.job.image or OWN)
+            is_right = node.cloud_vm.instance.image == (task.job.image or OWN)
         else:
-            assert node.settings.agent.docker_image or not task.job.image
+            is_right = node.settings.agent.docker_image or not task.job.image
+        if not is_right:
+            # The supervisor would catch an AssertionError.
+            pytest.fail(f"a task that names {task.job.image!r} runs on {node.cloud_vm.instance}")
         return super().execute(task, network, worker, on_exit, stock=stock)
 
     def name(self, *images, seconds=20):
         return [self.submit(Job(0, seconds, "train", image=image)) for image in images]
+
+    def fill_nodes(self, schedule_timeout_s):
+        """From now on, a new pod is listed as pending until its launch gives it up."""
+        cloud, pods = self.clouds["lab"], {}
+
+        def launch(request):
+            if request.key not in pods:
+                about = {"tags": request.tags, "type": request.machine.type, "image": request.machine.image}
+                pods[request.key] = cloud.add(Instance(id="", state=InstanceState.PENDING, **about), request.user_data)
+            pod = pods[request.key]
+            if pod.ended_at is not None:
+                return [pod.instance]
+            if self.now - pod.launched_at < schedule_timeout_s:
+                return Pending(10)
+            cloud.end(pod)
+            raise NoCapacity("no node takes the pod")
+
+        cloud.launch, cloud.on_end, cloud.on_terminate = launch, lambda _: None, lambda _: None
 
     def launched(self):
         return [cloud_vm.instance.image for cloud_vm in self.cloud_vms]
@@ -107,6 +138,35 @@ def test_docker_vm_takes_any_task_when_the_cluster_is_full(tmp_path):
     assert sorted(world.ran_on[task].type for task in tasks) == ["a100", "g5.xlarge", "g5.xlarge"]
 
 
+@pytest.mark.parametrize(("kinds", "wait_s", "boot_timeout"), [(1, 60, "20m"), (3, 60, "20m"), (1, 300, "2m")])
+def test_full_cluster_costs_one_wait_for_each_of_its_machines(tmp_path, kinds, wait_s, boot_timeout):
+    machines = [*(POD | {"type": f"gpu{number}"} for number in range(kinds)), VM]
+    world = Cluster(tmp_path, machines, boot_timeout=boot_timeout)
+    world.fill_nodes(wait_s)
+    tasks = world.name("", "", seconds=600)
+    world.run_until(lambda: all(task.running for task in tasks), kinds * (wait_s + 15) + 45)
+
+
+def test_vms_do_not_give_way_again_and_again_to_a_full_cluster(tmp_path):
+    world = Cluster(tmp_path, [POD, VM], max=1, idle_timeout="1h")
+    world.clouds["lab"].quota = 0
+    [task], others = world.name("torch:2"), world.name(*[""] * 30, seconds=100)
+    world.run(1200)
+    assert len(world.cloud_vms) == 1
+    world.clouds["lab"].quota = 1
+    world.run_until(lambda: task.completed, 1200)
+    assert not others[-1].executions
+
+
+def test_stream_of_other_tasks_does_not_starve_an_image_of_an_hourly_budget(tmp_path):
+    world = Cluster(tmp_path, [POD | {"price_per_hour": 1}], budget={"per_hour": 1.5})
+    [first] = world.name("", seconds=100)
+    world.run_until(lambda: first.running)
+    [task], later = world.name("torch:2"), world.name(*[""] * 3, seconds=100)
+    world.run_until(lambda: task.running)
+    assert not any(one.executions for one in later)
+
+
 def test_bad_image_holds_up_only_its_own_tasks(tmp_path):
     world = Cluster(tmp_path, max=3)
     world.broken.add("typo")
@@ -157,6 +217,36 @@ def test_pod_keeps_to_its_image_under_a_controller_that_cannot_list_it(tmp_path,
     plain, named = world.name("", "torch:2")
     world.run_until(lambda: named.completed)
     assert not plain.executions
+
+
+def test_pod_keeps_to_its_image_when_its_cloud_leaves_the_config(tmp_path, monkeypatch):
+    world = Cluster(tmp_path, idle_timeout="1h")
+    tasks = world.name("torch:2")
+    world.run_until(lambda: world.completed(tasks))
+    # The pod is told to drain only once the other clouds have answered.
+    monkeypatch.setattr(CloudWorker, "step", lambda _: None)
+    world.reconfigure(clouds={"aws": AWS}, machines=[VM], idle_timeout="1h")
+    [plain] = world.name("")
+    world.run(60)
+    assert world.statuses([plain]) == ["queued"]
+
+
+def test_saved_status_keeps_the_images_of_waiting_tasks(tmp_path):
+    world = Cluster(tmp_path, boot_s=200)
+    world.name("torch:2")
+    world.run(30)
+    config, view = make_config(tmp_path, clouds=CLOUDS, machines=[POD]), world.controller.fleet.view()
+    saved = SavedSnapshot.model_validate(save(world.config, snapshot_of(view), view.now))
+    assert not plan(config, restore(saved, config), saved.now).actions
+
+
+def test_image_name_cannot_flood_or_control_a_message(tmp_path):
+    world = Cluster(tmp_path, max=1)
+    world.name("\x1b[2J" + "x" * 100_000)
+    world.run(10)
+    [event] = world.events("launch")
+    assert event.message.isprintable()
+    assert len(event.message) < 1000
 
 
 def test_task_that_is_edited_while_it_waits_runs_in_its_new_image(tmp_path):
