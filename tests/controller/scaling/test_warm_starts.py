@@ -286,6 +286,21 @@ def test_disks_are_counted_apart_from_running_time(warm):
     assert counted["cost"] == pytest.approx(running_s / 100 + stopped_s / 1000, abs=0.25)
 
 
+def test_start_that_never_reached_the_cloud_is_not_counted_as_running_time(warm):
+    model = warm(machines=[MACHINE | {"price_per_hour": 36}], max=1)
+    model.checker.excuse_waits(float("inf"))
+    model.clouds["aws"].behaviour.shutdown_s = 30
+    model.host.to_clouds["aws"].cuts = 1
+    [task] = model.enqueue()
+    model.run(2000)
+    model.host.to_clouds["aws"].cuts = 0
+    model.run_until(lambda: task.completed)
+    model.controller.housekeeping.spend.save()
+    assert "start-failed" in model.endings()
+    running_s = sum((run.stopped_at or model.now) - run.launched_at for run in model.cloud_vms)
+    assert total(model.controller.store.spend())["vm_hours"] * 3600 == pytest.approx(running_s, abs=25)
+
+
 def test_hourly_budget_that_fits_one_running_vm_starts_it_again(warm):
     model = warm(machines=[MACHINE | {"price_per_hour": 1}], budget={"per_hour": 1})
     assert seconds_to_start(model) <= START_S + 10
