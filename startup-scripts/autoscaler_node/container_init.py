@@ -1,11 +1,12 @@
-"""Process 1 of a container that is a worker. It does for the boot and the supervisor what systemd does on a VM.
+"""The init of a container that is a worker. It does for the boot and the supervisor what systemd does on a VM.
 
-It comes in the user data, so it imports only what stage 1 has.
+`boot/container.sh` starts it, and ends with it. It comes in the user data, so it imports only what stage 1 has.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
 import resource
@@ -30,6 +31,7 @@ RESTART_S = 2
 REPORT_S = 30
 # Data loaders need more than the 1024 that some runtimes allow.
 OPEN_FILES = 65536
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def grace_s() -> float:
@@ -72,7 +74,8 @@ class Init:
     def _start(self, program: str) -> int:
         command = [sys.executable, "-m", f"autoscaler_node.{program}", str(self._home.path)]
         # The program gets a process group of its own, so that a signal to this one does not reach it as well.
-        return os.posix_spawn(sys.executable, command, os.environ, setsigmask=(), setpgroup=0)
+        # bash has started this process with SIGINT and SIGQUIT ignored, which tasks must not inherit.
+        return os.posix_spawn(sys.executable, command, os.environ, setsigmask=(), setsigdef=STOP_SIGNALS, setpgroup=0)
 
     def _wait(self, child: int = 0, seconds: float = math.inf) -> int | None:
         """Return the child's exit status, or None if the time is up or the container has just been told to stop."""
@@ -93,6 +96,8 @@ class Init:
 
 def main(home: Home) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *STOP_SIGNALS})
+    # Orphans would otherwise go to process 1, and the supervisor could not find those that a task has left.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     os.environ[INIT_VARIABLE] = str(os.getpid())
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))

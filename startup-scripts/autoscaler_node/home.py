@@ -43,8 +43,9 @@ class Home:
 
     def ask_identity(self) -> dict[str, str]:
         """Ask the cloud who this VM is. Files cannot tell, because a disk image may have brought another VM's."""
+        # With -p, bash skips the file in BASH_ENV, which may print a banner.
         answer = subprocess.run(
-            ["bash", "-c", self.parameters["vm_id_script"]], capture_output=True, text=True, timeout=300
+            ["bash", "-pc", self.parameters["vm_id_script"]], capture_output=True, text=True, timeout=300
         )
         vm_id = answer.stdout.strip()
         if answer.returncode or not vm_id:

@@ -15,6 +15,7 @@ import pytest
 
 from autoscaler.provider import UserDataFormat
 from autoscaler_aws.provider import AwsProvider
+from autoscaler_node.agent.environment import Agent
 from autoscaler_node.boot import gpus
 from autoscaler_node.environments import cache, container_settings
 from autoscaler_node.environments.cache import Entry, own_folder
@@ -23,7 +24,8 @@ from autoscaler_node.host.image_id import image_id
 from autoscaler_node.host.machine_stats import MachineStats
 from autoscaler_node.host.own_container import OwnContainer
 from autoscaler_node.host.shell import Shell
-from autoscaler_node.install import uv
+from autoscaler_node.install import trust, uv
+from autoscaler_node.install.agent import install_alone
 from autoscaler_node.install.pip_settings import PipSettings
 from autoscaler_node.packages import eviction, options, shared_cache
 from autoscaler_node.packages.layout import Layout
@@ -202,6 +204,30 @@ def test_an_image_with_musl_gets_the_uv_that_is_built_for_it(tmp_path, monkeypat
     assert (tmp_path / "uv").read_text() == "musllinux_1_1"
 
 
+def test_the_images_pip_installs_the_agent_where_there_is_neither_uv_nor_ensurepip(tmp_path, monkeypatch):
+    for name in ("clearml_agent", "pip"):
+        with zipfile.ZipFile(tmp_path / f"{name}-3.0-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}/__main__.py", "print('runs')")
+            wheel.writestr(f"{name}-3.0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 3.0\n")
+            wheel.writestr(f"{name}-3.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{name}-3.0.dist-info/RECORD", "")
+    path = tools(tmp_path / "bin", python=f'case "$*" in *ensurepip*) exit 1;; esac; exec {sys.executable} "$@"')
+    monkeypatch.setattr(sys, "executable", f"{path}/python")
+    env = {"PATH": path, "PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    monkeypatch.setattr(uv, "VERSION", "0.0.0")
+    install_alone(Shell(env), python := tmp_path / "agent/bin/python", "3.0", "")
+    assert subprocess.check_output([python, "-m", "clearml_agent"], text=True) == "runs\n"
+
+
+def test_the_teams_authority_is_added_to_those_of_an_image_whose_python_knows_only_their_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "/none")
+    monkeypatch.setattr(trust, "SYSTEM_BUNDLES", [tmp_path / "ca-certificates.crt"])
+    (tmp_path / "ca-certificates.crt").write_text("public")
+    agent = Agent(with_parameters(pod_home(tmp_path / "pod"), ca_pem="team"))
+    agent.write_ca_bundle()
+    assert agent.ca_bundle.read_text().split() == ["public", "team"]
+
+
 @pytest.fixture
 def applied(tmp_path, monkeypatch):
     def apply(**container):
@@ -279,6 +305,7 @@ def test_pods_share_a_cache_only_with_their_own_image_and_a_new_kernel_does_not_
     entry = built(first, "layer")
     eviction.discard_if_restarted(second, "another-node")
     assert entry.path.exists()
+    assert not Layout(first).cache.stat().st_mode & 0o077
 
 
 def test_a_full_volume_loses_only_unused_entries_and_is_left_alone_until_it_has_room(pod, monkeypatch):

@@ -17,6 +17,7 @@ from autoscaler_node.agent import conf_rules
 from autoscaler_node.home import Home
 from autoscaler_node.host import Host
 from autoscaler_node.host.tools import ToolError, ask
+from autoscaler_node.install import trust
 from autoscaler_node.network import keepalive
 from autoscaler_node.settings import Settings
 
@@ -58,7 +59,8 @@ class Agent:
         known = []
         with contextlib.suppress(ToolError):
             known.append(ask([str(self.python), "-m", "certifi", "--contents"], os.environ, ANSWER_S))
-        if of_the_image := ssl.get_default_verify_paths().cafile:
+        # Up to Ubuntu 22.04 and Debian 11, OpenSSL knows only a folder of certificates, and no file.
+        if of_the_image := ssl.get_default_verify_paths().cafile or trust.system_bundle():
             known.append(Path(of_the_image).read_text(encoding="utf-8", errors="replace"))
         self.ca_bundle.write_text("\n".join([*known, self._home.parameters["ca_pem"]]), encoding="utf-8")
 

@@ -11,6 +11,8 @@ missing=()
 
 # Our programs are found through the working directory, which this variable would prevent.
 unset PYTHONSAFEPATH
+# With these, pip would install a task's packages outside its environment, or fail.
+unset PIP_USER PIP_TARGET PIP_PREFIX
 python=
 for name in python3 python python3.{20..9}; do
     if command -v "$name" >/dev/null && "$name" -Ic 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null; then
@@ -68,4 +70,13 @@ cd "$home"
 mkdir -p stage1/autoscaler_node/{boot,clearml,host,network,probe,access}
 # @files@
 cd stage1
-exec "$python" -m autoscaler_node.container_init "$home"
+# bash stays process 1 and passes signals on. After an `exec`, one that came while Python starts would be lost.
+"$python" -m autoscaler_node.container_init "$home" &
+trap 'waits=yes; kill $! 2>/dev/null || true' TERM INT QUIT
+waits=yes
+while [ "$waits" ]; do
+    waits='' status=0
+    wait $! || status=$?
+done
+# Status 143 means that the signal ended Python before it had begun.
+exit $((status == 143 ? 0 : status))

@@ -11,6 +11,7 @@ from autoscaler_node.install import distribution, trust, uv
 from autoscaler_node.install.pip_settings import PipSettings
 
 OF_THE_IMAGE = ("PYTHONPATH", "PIP_CONSTRAINT", "PIP_USER", "PIP_TARGET", "PIP_PREFIX")
+PIP_INSTALL = ("-m", "pip", "install", "--disable-pip-version-check", "--no-input", "--progress-bar=off")
 
 
 def install(shell: Shell, python: Path, version: str, default_index: str, *, with_venv_module: bool) -> None:
@@ -39,13 +40,19 @@ def install_alone(shell: Shell, python: Path, version: str, default_index: str) 
     # An image's constraints and install locations are meant for its own packages.
     shell = Shell({name: value for name, value in shell.env.items() if name not in OF_THE_IMAGE})
     shell.run(sys.executable, "-I", "-m", "venv", "--clear", "--without-pip", python.parents[1])
-    can_use_pip = shell.ask(sys.executable, "-Ic", "from ensurepip import bootstrap") is not None
+    packages = next(python.parents[1].glob("lib/*/site-packages"))
+    # Tasks need the image's PYTHONPATH, but its modules must not hide the agent's.
+    (packages / "_autoscaler_first.pth").write_text(f"import sys; sys.path.insert(0, {str(packages)!a})\n")
     try:
         _with_uv(shell, python, requirement, pip)
     except Failed as error:
-        if can_use_pip:
+        if shell.ask(sys.executable, "-Ic", "from ensurepip import bootstrap") is not None:
             print(f"autoscaler: installing the agent with pip, because {error}", flush=True)
             _with_pip(shell, python, requirement)
+        # Ubuntu's Python often has pip without ensurepip. NVIDIA's images also name a dead index, which stops uv.
+        elif shell.ask(sys.executable, "-m", "pip", "--version"):
+            print(f"autoscaler: installing the agent with the image's pip, because {error}", flush=True)
+            retrying(lambda: shell.run(sys.executable, *PIP_INSTALL, f"--target={packages}", requirement, "pip"))
         elif not (pip.cert or trust.has_authorities()) and any(index.startswith("https:") for index in pip.indexes):
             advice = "Add the package ca-certificates to the image, or set agent.ca_file"
             raise Failed(
@@ -86,5 +93,4 @@ def _with_uv(shell: Shell, python: Path, requirement: str, pip: PipSettings) -> 
 
 def _with_pip(shell: Shell, python: Path, requirement: str) -> None:
     shell.run(sys.executable, "-I", "-m", "venv", python.parents[1])
-    options = ["--disable-pip-version-check", "--no-input", "--progress-bar=off"]
-    retrying(lambda: shell.run(python, "-m", "pip", "install", *options, requirement))
+    retrying(lambda: shell.run(python, *PIP_INSTALL, requirement))

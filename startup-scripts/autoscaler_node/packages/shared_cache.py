@@ -47,6 +47,8 @@ def open_for_image(home: Home) -> None:
         # Environments hold their own path, and a package that is built from source may suit only one kind of GPU.
         gpu = home.read(gpu_slots.RECORD, {}).get("model")
         folder = volume / f"image-{digest(image, str(volume), os.getuid(), platform.machine(), gpu)}"
+        # A cache of downloads records their addresses, which may hold a token.
+        folder.mkdir(0o700, exist_ok=True)
         own_folder(folder)
         (folder / SHARED_MARK).touch()
     except OSError as error:

@@ -43,6 +43,10 @@ def make_image(root, torch="2.5.0"):
     (packages / "torch.py").write_text(f"__version__ = {torch!r}\n")
     (record := packages / f"torch-{torch}.dist-info").mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch\nVersion: {torch}\n")
+    # The image prints a banner in each bash, and has a module on its PYTHONPATH that the agent cannot work with.
+    (root / "opt/bashrc").write_text("echo Welcome\n")
+    (root / "opt/code").mkdir()
+    (root / "opt/code/psutil.py").write_text("raise ImportError('built for another Python')\n")
     return root
 
 
@@ -83,6 +87,7 @@ class Pods:
         own = {VM_VARIABLE: str(folder)}
         env = NO_WAY_OUT | ON_LOOPBACK | own | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/wheels", "POD": folder.name}
         env |= {"PATH": "/opt/venv/bin:/tools", "HOME": "/", "OF_THE_IMAGE": "kept"}
+        env |= {"BASH_ENV": "/opt/bashrc", "PYTHONPATH": "/opt/code", "PIP_USER": "true"}
         env |= {"AUTOSCALER_HOME": "/pod/home", "AUTOSCALER_GRACE_S": "60", "AUTOSCALER_CACHE": "/cache"}
         enter = ["bash", Path(__file__).with_name("enter.sh"), self.image, folder, self.cache, self._wheels]
         with (folder / "console.log").open("wb") as console:

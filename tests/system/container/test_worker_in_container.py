@@ -27,6 +27,8 @@ import getpass, os, pathlib, signal, subprocess, sys, time
 import torch, wcwidth
 assert torch.__file__.startswith("/opt/venv/"), torch.__file__
 assert (os.environ["OF_THE_IMAGE"], os.environ["FROM_SCRIPT"], os.getuid()) == ("kept", "a b c", 54321)
+assert "/opt/code" in sys.path and "/venvs/" in wcwidth.__file__, (sys.path, wcwidth.__file__)
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 assert getpass.getuser() and os.access(pathlib.Path.home(), os.W_OK)
 diary = pathlib.Path("/cache/diary")
 is_first = not diary.exists()
@@ -108,6 +110,15 @@ def test_a_probe_runs_its_task_with_pip_alone(tmp_path, sandbox, pods):
         [trial] = json.loads(in_process("probe", fleet.config.path, "--task", "--json").stdout)["trials"]
     assert trial["failed_step"] is None, trial["log"]
     assert "run-task" in [step["name"] for step in trial["steps"]]
+
+
+def test_a_pod_stops_if_it_is_told_to_while_python_starts(tmp_path, sandbox, pods):
+    (python := pods.image / "opt/venv/bin/python3").unlink()
+    python.write_text('#!/bin/sh\n[ "$1" = -m ] || exit 0\n: >/cache/starting\nexec /usr/bin/sleep 60\n')
+    python.chmod(0o755)
+    with running(tmp_path, sandbox, min=1) as fleet:
+        fleet.run_until((pods.cache / "starting").exists)
+        assert pods.stop(*pods.started) == 0
 
 
 def test_a_failed_boot_names_its_step_and_is_kept_until_it_is_stopped(tmp_path, sandbox, pods):
