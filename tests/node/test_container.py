@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import venv
 import zipfile
 from collections import namedtuple
 from pathlib import Path
@@ -17,7 +18,7 @@ from autoscaler.provider import UserDataFormat
 from autoscaler_aws.provider import AwsProvider
 from autoscaler_node.agent.environment import Agent
 from autoscaler_node.boot import gpus
-from autoscaler_node.environments import cache, container_settings
+from autoscaler_node.environments import cache, container_settings, layers
 from autoscaler_node.environments.cache import Entry, own_folder
 from autoscaler_node.host import gpu_slots
 from autoscaler_node.host.image_id import image_id
@@ -306,6 +307,17 @@ def test_pods_share_a_cache_only_with_their_own_image_and_a_new_kernel_does_not_
     eviction.discard_if_restarted(second, "another-node")
     assert entry.path.exists()
     assert not Layout(first).cache.stat().st_mode & 0o077
+
+
+def test_an_environment_on_a_volume_is_built_again_the_next_day(pod, monkeypatch):
+    folder = own_folder(Layout(pod("first")).cache)
+
+    def is_built_at(moment):
+        monkeypatch.setattr(layers.time, "time", lambda: moment)
+        environment = layers.LayeredEnvironment(folder, "python", venv.create, inherits=False)
+        return environment.add("mylib", lambda reset: reset())
+
+    assert [is_built_at(hour * 3600) for hour in (1, 23, 25)] == [True, False, True]
 
 
 def test_a_full_volume_loses_only_unused_entries_and_is_left_alone_until_it_has_room(pod, monkeypatch):

@@ -10,16 +10,18 @@ import contextlib
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from autoscaler_node.environments import bytecode
-from autoscaler_node.environments.cache import Entry, digest
+from autoscaler_node.environments.cache import SHARED_MARK, Entry, digest
 from autoscaler_node.environments.interpreter import Interpreter
 
 LAYER = "layer-"
 BYTECODE = "bytecode"
 LONGEST_SCRIPT = 1_000_000
+DAY_S = 24 * 3600
 
 
 class LayeredEnvironment:
@@ -32,6 +34,9 @@ class LayeredEnvironment:
         self._key = digest(basis, inherits, Path(bytecode.__file__).read_text(encoding="utf-8"))
         self._layer = Entry(cache / f"{LAYER}{self._key}").hold()
         self._layer.build_once(lambda draft: self._create(draft / "venv", create), "an empty environment")
+        if (cache.parent / SHARED_MARK).exists():
+            # A VM's cache ends with the VM. On a volume, a loose requirement would otherwise keep its version for good.
+            self.distinguish(time.time() // DAY_S)
         if inherits:
             # A container's setup script may have changed the packages that the environment inherits.
             self.distinguish(Interpreter(self.python).inherited())
