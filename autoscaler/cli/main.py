@@ -13,7 +13,7 @@ from autoscaler.service.failure import Failure
 from autoscaler_node.escaping import harmless
 
 app = typer.Typer(
-    help="Grow and shrink pools of cloud VMs that run ClearML tasks.",
+    help="Grow and shrink pools of cloud VMs and Kubernetes pods that run ClearML tasks.",
     no_args_is_help=True,
     context_settings={"help_option_names": ["--help", "-h"]},
     rich_markup_mode=None,
@@ -310,7 +310,7 @@ def image_script(
     pool: Annotated[str, typer.Option(help="The pool.")],
     cloud: Annotated[str | None, typer.Option(help="Use the pool's first machine on this cloud.")] = None,
 ) -> None:
-    """Print a script that prepares a disk image, for Packer or a similar tool."""
+    """Print a script that prepares a disk image, as for Packer."""
     from autoscaler.cli.image_script import print_image_script
 
     print_image_script(config, pool, cloud)
@@ -367,7 +367,7 @@ def logs(
     supervisor: Annotated[bool, typer.Option("--supervisor", help="Show the supervisor's log instead.")] = False,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new lines.")] = False,
 ) -> None:
-    """Show a VM's boot log or another of its logs, even after the VM is gone."""
+    """Show one of a VM's logs, even after the VM is gone."""
     if agent and supervisor:
         raise typer.BadParameter("give either --agent or --supervisor")
     from autoscaler.cli.boot_log import show_log
