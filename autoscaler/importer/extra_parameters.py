@@ -53,7 +53,7 @@ def _tags(extra: Section) -> dict[str, str]:
         for tag in _mappings(specification.get("Tags")):
             if tag.get("Key"):
                 tags[str(tag["Key"])] = str(tag.get("Value") or "")
-    extra.warn("TagSpecifications", f"its {len(tags)} tag(s) now go on instances, volumes and network interfaces alike")
+    extra.warn("TagSpecifications", "its tags now go on instances, volumes and network interfaces alike")
     return without_reserved(tags, extra, "TagSpecifications")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from autoscaler.model.vm import Vm
+from autoscaler.text.plurals import counted
 
 LISTING_STALE_S = 90
 OUT_OF_REACH_S = 900
@@ -54,7 +55,8 @@ def never_listed(statuses: Mapping[str, CloudStatus]) -> list[str]:
 
 def wrong_account(cloud: str, vms: int, before: str, account: str | None) -> str:
     return (
-        f"cloud {cloud} has {vms} VM(s) in account {before}, but its credentials now reach account {account}. "
+        f"cloud {cloud} has {counted(vms, 'VM')} in account {before}, "
+        f"but its credentials now reach account {account}. "
         "Change them back, and add the new account as another cloud; or run `autoscaler down` before you move."
     )
 
@@ -66,7 +68,7 @@ def why_unseen(statuses: Mapping[str, CloudStatus], living: Iterable[Vm]) -> dic
         if vm.unlisted:
             unlisted.setdefault(vm.cloud, []).append(vm.id)
     return {
-        cloud: f"{len(ids)} VM(s) still report, such as {min(ids)}, but {cloud} does not list them. "
+        cloud: f"{cloud} does not list {counted(len(ids), 'VM')} whose reports still arrive, such as {min(ids)}. "
         "Have its credentials moved to another account? Then change them back."
         for cloud, ids in unlisted.items()
     } | {name: status.moved for name, status in statuses.items() if status.moved}

@@ -70,7 +70,7 @@ def hardware_finding(machine: Machine[Any], gpus: GpuSpec, has_driver: bool | No
     """Return a failure if the machine's `gpus` or `install_gpu_driver` cannot work on these GPUs."""
     kind, branch = machine.type, machine.install_driver
     if machine.gpus and machine.gpus != gpus.count:
-        message = f"gpus is {machine.gpus}, but {kind} has {gpus.count} NVIDIA GPU(s)"
+        message = f"gpus is {machine.gpus}, but {kind} has {gpus.count} NVIDIA GPU{'s' * (gpus.count != 1)}"
         return Finding.failed("gpus", message, "Correct gpus, leave it out, or choose another type.")
     # A VM installs no driver on an image that has one, which any image of the user's might.
     if not (branch and gpus.count) or machine.gpus == 0 or (machine.image and has_driver is not False):

@@ -7,6 +7,7 @@ import structlog
 from autoscaler.model.states import VmState
 from autoscaler.provider import InstanceState
 from autoscaler.reporting.service_state import ServiceState
+from autoscaler.text.plurals import counted
 
 log = structlog.get_logger()
 
@@ -27,8 +28,8 @@ def warn_of_billing(service: ServiceState) -> None:
     for cloud, counts in sorted(types.items()):
         listed = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
         message = (
-            f"{counts.total()} VM(s) on {cloud} ({listed}) will go on being billed in full, even after they power "
-            "themselves off, as they have not shown that they may deallocate themselves. Start `autoscaler run` "
-            "again, or remove them with `autoscaler down`. `autoscaler doctor --policy` prints the grant that they need"
+            f"{counted(counts.total(), 'VM')} on {cloud} ({listed}) will go on being billed in full, even after a "
+            "power-off, as no right to deallocate has been shown. Start `autoscaler run` again, or run "
+            "`autoscaler down`. `autoscaler doctor --policy` prints the grant that a VM needs to deallocate itself"
         )
         log.warning("still-billed", cloud=cloud, message=message)

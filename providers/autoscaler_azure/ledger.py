@@ -95,7 +95,7 @@ def check_room(scale_set: ScaleSet, ledger: Sequence[Entry], entry: Entry) -> No
     full = replace(entry, marks=[mark(str(number)) for number in range(entry.count)])
     if len(tags_with(scale_set, [*ledger, full])) > _MAX_TAGS:
         raise QuotaExceeded(
-            f"the scale set {scale_set.name} has too few free tags to record {entry.count} more member(s): "
+            f"the scale set {scale_set.name} has too few free tags to record a launch of {entry.count} more: "
             "remove some of its tags, or add a second set"
         )
 

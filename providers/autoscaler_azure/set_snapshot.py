@@ -44,7 +44,7 @@ class SetSnapshot:
         has_drifted = not self.scale_set.uniform and capacity > members and self.unchanged_for >= _SETTLED_S
         if capacity != members and not has_drifted:
             warning = " (do not lower the capacity, which deletes running members)" * (0 < members < capacity)
-            return f"its capacity is {capacity} but it has {members} member(s){warning}"
+            return f"its capacity is {capacity} but it has {members} member{'s' * (members != 1)}{warning}"
         if not all(member.id and member.created_at for member in self.members):
             return "Azure does not say when each of its members was created"
         return None

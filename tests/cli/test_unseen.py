@@ -63,10 +63,10 @@ def beat(config, **fields):
 @pytest.mark.parametrize("running", [False, True])
 def test_down_fails_for_vms_in_another_account(tmp_path, sandbox, ec2, running):
     config = write_config(tmp_path, url=sandbox.url)
-    unseen = {"aws": "cloud aws has 2 VM(s) in account 111111111111"} if running else {}
+    unseen = {"aws": "cloud aws has 2 VMs in account 111111111111"} if running else {}
     beat(config, clouds={"aws": 2}, accounts={"aws": "111111111111"}, unseen=unseen, stopped=not running)
     done = in_process("down", config, status=2)
-    assert "2 VM(s) in account 111111111111" in done.stderr
+    assert "2 VMs in account 111111111111" in done.stderr
     assert not done.stdout
 
 

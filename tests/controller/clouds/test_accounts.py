@@ -87,7 +87,7 @@ def test_vms_that_report_are_not_gone_where_the_account_cannot_be_asked_for(worl
     request = world.project.ask_down(force=False)
     world.run(300)
     assert heartbeat(world).emptied_for != request.id
-    assert "still report" in heartbeat(world).unseen["aws"]
+    assert "whose reports still arrive" in heartbeat(world).unseen["aws"]
 
 
 def test_wrong_account_is_not_taken_for_right_after_a_release_that_named_none(world, ec2, move):

@@ -54,7 +54,7 @@ def test_only_vms_that_have_not_shown_the_grant_are_said_to_be_billed(on_azure):
     world.start_controller(lose_store=True)
     world.run(30)
     [message] = said_at_stop(world)
-    assert message.startswith(f"2 VM(s) on azure (2 {SIZE}) will go on being billed")
+    assert message.startswith(f"2 VMs on azure (2 {SIZE}) will go on being billed")
 
 
 def test_nothing_is_said_of_a_cloud_that_bills_no_stopped_vm(make_world):
