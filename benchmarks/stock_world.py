@@ -8,10 +8,10 @@ from functools import partial
 from autoscaler.provider import Instance, InstanceState
 from autoscaler.simulation.agent import REPORT_EVERY_S
 from autoscaler.simulation.cloud import CloudVm, ModelCloud
-from autoscaler.simulation.daemon import POLL_S
 from autoscaler.simulation.outcome import Job, Outcome, Rental, Run
 from autoscaler.simulation.timeline import START, Timeline
 from autoscaler.simulation.work import Task
+from tests.support.daemon import POLL_S
 
 
 @dataclass(eq=False)

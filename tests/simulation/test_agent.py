@@ -2,10 +2,10 @@
 
 import pytest
 
-from autoscaler.simulation.daemon import Daemon
 from autoscaler.simulation.outcome import Job
 from autoscaler.simulation.world import World
 from tests.support.configs import make_config
+from tests.support.daemon import Daemon
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from autoscaler.clearml.messages import DrainRequest
 from autoscaler.clearml.session import suppress_refusal
-from autoscaler.simulation.daemon import Daemon
 from autoscaler.simulation.server import Json
 from autoscaler.simulation.timeline import Priority
 from autoscaler.simulation.work import Task
@@ -12,6 +11,7 @@ from autoscaler_node.clearml.api import NAME_TAKEN
 from autoscaler_node.clearml.mailbox import exactly
 from tests.storm.faults import fault
 from tests.storm.scenario import make_job
+from tests.support.daemon import Daemon
 
 if TYPE_CHECKING:
     from tests.storm.run import Storm

@@ -2,7 +2,6 @@
 
 import pytest
 
-from autoscaler.simulation.daemon import Daemon
 from tests.controller.prices import HOUR
 from tests.controller.staging import (
     TWO_SLOTS,
@@ -12,6 +11,7 @@ from tests.controller.staging import (
     reset_and_enqueue,
     status,
 )
+from tests.support.daemon import Daemon
 
 pytestmark = pytest.mark.integration
 

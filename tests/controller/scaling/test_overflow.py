@@ -1,6 +1,6 @@
 """The cloud takes only what other workers leave, and a boot that is no longer needed is called off."""
 
-from autoscaler.simulation.daemon import Daemon
+from tests.support.daemon import Daemon
 
 
 def test_idle_workers_of_the_users_own_take_what_they_can_and_the_cloud_the_rest(make_model):
