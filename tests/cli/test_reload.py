@@ -66,7 +66,7 @@ def test_bad_configs_are_refused_and_a_good_one_is_used_while_a_launch_hangs(tmp
             "pools.gpu.max": {"max": "many"},
             "fleet cannot change": {"fleet": "other", "top": usual["top"] | {"state": "sqlite:///acme.db"}},
             "state, listen, listen_token and view_token cannot change": {"top": {"state": "sqlite:///other.db"}},
-            "2 VM(s) in eu-west-1": {"clouds": {"aws": AWS | {"region": "eu-west-2"}}},
+            "2 VMs in eu-west-1": {"clouds": {"aws": AWS | {"region": "eu-west-2"}}},
             "do not lead to the server": {"url": another_server.url},
         }
         for cause, changes in refused.items():

@@ -178,7 +178,7 @@ def test_cloud_cannot_be_moved_while_it_has_vms(tmp_path, sandbox, ec2):
         service.terminate()
         service.wait()
     for command in ("run", "down"):
-        assert "1 VM(s) in eu-west-1" in autoscaler(command, in_region("eu-west-2"), status=2).stderr
+        assert "1 VM in eu-west-1" in autoscaler(command, in_region("eu-west-2"), status=2).stderr
     autoscaler("down", in_region("eu-west-1"))
     assert [instance.state for instance in ec2.instances.values()] == ["terminated"]
     assert status_json(in_region("eu-west-2"))["vms"] == []

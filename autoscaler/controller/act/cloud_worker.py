@@ -26,6 +26,7 @@ from autoscaler.provider import (
     ProviderError,
 )
 from autoscaler.provider.runs import LAUNCH_TAG
+from autoscaler.text.plurals import counted
 
 SLOW_RETRY_S = 60
 TERMINATE_AGAIN_S = 20
@@ -186,7 +187,7 @@ class CloudWorker:
         fleet.clouds.note_termination(self.name, next(map(str, failures.values()), None))
         if failures:
             vm_id, first = next(iter(failures.items()))
-            message = f"cannot terminate {len(failures)} VM(s), and will keep trying; {vm_id}: {first}"
+            message = f"cannot terminate {counted(len(failures), 'VM')}, and will keep trying; {vm_id}: {first}"
             fleet.events.report_fault(subject, f"cloud-{first.kind}", message, cloud=self.name)
             for failure in failures.values():
                 self._calls.obey(failure)

@@ -13,6 +13,7 @@ from autoscaler.model.clouds import wrong_account
 from autoscaler.model.launches import Intent
 from autoscaler.model.view import FleetView
 from autoscaler.provider import Provider, ProviderError
+from autoscaler.text.plurals import counted
 
 FIRST_LISTING_WAIT_S = 10
 
@@ -174,7 +175,7 @@ def _check_scopes(scopes: Mapping[str, str], vms: Mapping[str, int], providers: 
     for cloud, before in scopes.items():
         if vms.get(cloud) and cloud in providers and (scope := providers[cloud].scope) != before:
             raise CloudMoved(
-                f"cloud {cloud} has {vms[cloud]} VM(s) in {before}, but the config says {scope}. "
+                f"cloud {cloud} has {counted(vms[cloud], 'VM')} in {before}, but the config says {scope}. "
                 "Change it back, and add the new place as another cloud; or run `autoscaler down` before you move."
             )
 

@@ -7,6 +7,7 @@ from autoscaler.model.actions import Action, Admit, Drain, Hold, Terminate
 from autoscaler.model.states import Reason, VmState
 from autoscaler.model.vm import Admission, Vm
 from autoscaler.planning.failed_boots import FAILED_BOOTS
+from autoscaler.text.plurals import counted
 
 _REPLACED = (Reason.OUTDATED, Reason.QUEUES_CHANGED, Reason.POOL_REMOVED)
 
@@ -55,7 +56,7 @@ class SettingsWatch:
             return
         self._reported.add(tag)
         working = sum(vm.state in (VmState.IDLE, VmState.BUSY) for vm in old)
-        fate = f"{working} older VM(s) keep working" if working else "it has no VM left that takes tasks"
+        fate = f"it has {counted(working, 'older VM')} at work" if working else "it has no VM left that takes tasks"
         message = (
             f"the new settings of pool {failed.pool} have failed to boot, and {fate}. To go back, undo the change and "
             f"reload the config. `autoscaler logs` has the boot log of {failed.id}: {reason}"

@@ -154,7 +154,9 @@ class Listings:
         # A cloud does not object when it is told to end a VM that it does not know, so the account must be certain.
         ended = listing.same_account and vm.terminate_sent_at is not None and vm.terminate_sent_at <= missing_since
         expected = vm.state is VmState.TERMINATING and (ended or vm.instance_state is InstanceState.TERMINATING)
-        if expected or (vm.has_gone_quiet(read_at) and now - missing_since >= lag):
+        # A probe removes its own VMs, which hold no task, so a controller need not wait for their silence.
+        is_over = (vm.probe and not self.context.probe and listing.same_account) or vm.has_gone_quiet(read_at)
+        if expected or (is_over and now - missing_since >= lag):
             self.note_gone(vm, "the cloud no longer has it")
         elif not vm.confirmed and vm.admission is Admission.NO and vm.launch not in self.intents.by_key:
             why = "it runs our boot script, but its cloud does not list it as ours"

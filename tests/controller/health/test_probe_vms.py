@@ -250,3 +250,13 @@ def test_it_waits_for_a_slow_shutdown_and_names_a_vm_that_it_cannot_remove(alone
     [line] = prober.run.left(own=True)
     assert protected.id in line
     assert "disableApiTermination" in line
+
+
+def test_a_controller_soon_stops_counting_the_vms_that_a_probe_has_removed(make_world, ec2):
+    world = make_world()
+    prober, node = booting_probe(world)
+    world.run(30)
+    node.ready_at = world.now
+    finish(world, prober)
+    ec2.instances.clear()
+    world.run_until(lambda: not world.states(), 60)

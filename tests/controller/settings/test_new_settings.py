@@ -36,7 +36,7 @@ def test_the_old_vm_works_on_until_a_new_one_has_booted(make_model, change, keep
     [task] = model.enqueue()
     model.run_until(lambda: task.completed, limit=60)
     [told] = model.events("settings-failed")
-    assert "1 older VM(s) keep working" in told.message
+    assert "1 older VM at work" in told.message
     mend()
     model.run_until(lambda: not old.powered)
     assert [node.admitted for node in model.nodes.values()] == [True]
