@@ -85,6 +85,8 @@ class _CloudFacts:
     instance_state: InstanceState | None = None
     """This is None until the cloud has listed the VM as ours. A mailbox alone is no reason to terminate an instance."""
     listed_running_at: float = -math.inf
+    was_deallocated: bool = False
+    """Before any deletion began, the last listing showed that only its disks were billed."""
     missing_since: float | None = None
     unlisted: bool = False
     """The VM has reported since its cloud stopped listing it."""

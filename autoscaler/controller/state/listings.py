@@ -132,6 +132,10 @@ class Listings:
             out_of_memory = vm.out_of_memory or instance.out_of_memory
             vm = vms.update(vm, cloud_reason=_cloud_reason(vm, instance), out_of_memory=out_of_memory)
 
+        is_deleted = instance.state in (InstanceState.TERMINATING, InstanceState.GONE)
+        if instance.startable is not vm.was_deallocated and not (is_deleted or is_behind):
+            vm = vms.update(vm, was_deallocated=instance.startable)
+
         if instance.state is InstanceState.GONE:
             self.note_gone(vm, instance.reason or "")
         elif instance.state is InstanceState.TERMINATING:

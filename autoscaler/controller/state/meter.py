@@ -275,9 +275,9 @@ def _billed_until(vm: Vm, now: float) -> float:
     """Return until when the VM is known to have been billed. A VM that is not listed yet is caught up once it is."""
     if vm.costs_only_disks:
         return min(now, max(vm.stopped_at or 0, vm.listed_running_at))
-    if vm.was_started and vm.instance_state not in _POWERED and not vm.report:
-        # A start that got no answer may never have happened.
-        return min(now, vm.listed_running_at)
+    # A start that got no answer may never have happened.
+    if vm.was_deallocated or (vm.was_started and vm.instance_state not in _POWERED and not vm.report):
+        return min(now, max(vm.listed_running_at, vm.reported_at if vm.report else -math.inf))
     if vm.terminate_sent_at is not None and vm.terminate_sent_at <= (vm.missing_since or math.inf):
         # The call may have failed, and a silent VM that is heard again may then work on for days.
         return min(now, max(vm.terminate_sent_at, vm.listed_running_at))

@@ -102,3 +102,14 @@ def test_restarts_lose_no_spend_once_the_store_has_been_lost(make_model):
     model.host.start(model.config)
     model.run(10)
     assert counted(model) == pytest.approx((model.timeline.now - model.cloud_vms[0].launched_at) / 100, abs=0.1)
+
+
+def test_vm_that_its_user_has_stopped_is_not_counted_while_its_deletion_fails(make_model):
+    model = make_model(machines=[{"cloud": "aws", "type": "g5.xlarge", "price_per_hour": 36}], max=1)
+    cloud_vm, cloud = model.idle_vm().cloud_vm, model.clouds["aws"]
+    cloud.faults["stuck-terminates"], cloud.behaviour.shutdown_s = 1, 30
+    model.checker.as_user(lambda: cloud.stop(cloud_vm.instance.id, {}))
+    model.run(2000)
+    cloud.faults["stuck-terminates"] = 0
+    model.run_until(lambda: not model.states())
+    assert counted(model) == pytest.approx((cloud_vm.stopped_at - cloud_vm.launched_at) / 100, abs=0.7)
