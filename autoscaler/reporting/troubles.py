@@ -6,6 +6,7 @@ from autoscaler.clearml.messages import Obstacle, is_alive
 from autoscaler.model.view import FleetView
 from autoscaler.model.vm import Vm
 from autoscaler.planning.inputs import FAILED_BOOT
+from autoscaler.provider import InstanceState
 from autoscaler.reporting.forecast import Forecast
 
 MOST_NAMED = 3
@@ -31,9 +32,13 @@ def stuck_among(vms: Iterable[Vm], view: FleetView) -> dict[str, str]:
     return {vm: text for vm, text in texts.items() if text}
 
 
-def troubles_of(vms: Collection[Vm], view: FleetView) -> list[str]:
-    """Quote the clouds on the VMs that are stuck or have a task. A failed boot is an `Obstacle` instead."""
+def troubles_of(vms: Collection[Vm], view: FleetView, images: Collection[str] = ()) -> list[str]:
+    """Quote the clouds on the VMs that are stuck, have a task, or are slow to start for a task of these images.
+
+    A failed boot is an `Obstacle` instead.
+    """
     stuck = stuck_among(vms, view)
-    others = (vm for vm in vms if vm.cloud_reason and vm.used_slots and vm.id not in stuck)
+    starting = {vm.id for vm in vms if vm.instance_state is InstanceState.PENDING and vm.task_image in ("", *images)}
+    others = (vm for vm in vms if vm.cloud_reason and (vm.used_slots or vm.id in starting) and vm.id not in stuck)
     texts = [*(text.rstrip(".") for text in stuck.values()), *(f"VM {vm.id}: {vm.cloud_reason}" for vm in others)]
     return texts[:MOST_NAMED] + ["`autoscaler status` shows the others"] * (len(texts) > MOST_NAMED)

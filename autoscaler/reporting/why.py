@@ -121,7 +121,7 @@ def _with_troubles(answer: Answer, forecast: Forecast, queue: str, images: Colle
     untold = (one for one in failed_boots(forecast, pool, images) if one.why[: -len("...")] not in answer.text)
     boots = list(dict.fromkeys(map(describe_boot, untold)))[:MOST_NAMED]
     vms = forecast.troubled.get(pool, [])
-    return _quoting(answer, [*(f"earlier, {why}" for why in boots), *troubles_of(vms, view)])
+    return _quoting(answer, [*(f"earlier, {why}" for why in boots), *troubles_of(vms, view, images)])
 
 
 def _quoting(answer: Answer, quotes: Sequence[str]) -> Answer:

@@ -1,9 +1,8 @@
 """Real tasks in real pods, under one `autoscaler run`, and beside it under the Helm chart's.
 
-The tasks are enqueued together, so that their boots overlap. The tests run in order, and share the fleet.
+The tests run in order, and share the fleet. Early ones ask for the fixtures of later ones, so that the waits overlap.
 """
 
-import json
 import sys
 from contextlib import ExitStack
 
@@ -24,6 +23,7 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 
 LIMIT_S = 400
 CUDA = f"{images.REGISTRY}/cuda:1"
+MISTYPED = "registry.taem.test/blue:1"
 GPU_KINDS = "a100", "h100"
 GPU_TAINT = {"key": "nvidia.com/gpu", "effect": "NoSchedule"}
 
@@ -88,7 +88,7 @@ class PodFleet(Fleet):
             **{kind: [machine(CUDA, selector={"gpu": kind}, gpus=1)] for kind in GPU_KINDS},
         }
         for name, choices in machines.items():
-            config["pools"][name] = self.usual_pool | {"queues": [name], "max": 4, "machines": choices}
+            config["pools"][name] = self.usual_pool | {"queues": [name], "max": 6, "machines": choices}
         return config
 
 
@@ -120,6 +120,7 @@ def gpu_nodes(cluster):
 def tasks(fleet, kubelet, gpu_nodes):
     tasks = {
         "missing": fleet.enqueue(QUICK, queue="blue", container={"image": MISSING}),
+        "mistyped": fleet.enqueue(QUICK, queue="blue", container={"image": MISTYPED}),
         "evicted": fleet.enqueue(CHECKPOINTS, queue="blue"),
         "red": fleet.enqueue(f"import iniconfig\n{QUICK}", TASK_REQUIREMENT, queue="blue", container={"image": RED}),
         "green": [fleet.enqueue(WAITS, queue="green") for _ in range(3)],
@@ -131,7 +132,7 @@ def tasks(fleet, kubelet, gpu_nodes):
 
 
 @pytest.fixture(scope="module")
-def hungry_pod(cluster, fleet, tasks, gpu_nodes):
+def pod_on_a100(cluster, fleet, tasks, gpu_nodes):
     """The pod on the a100 node. A stand-in runs nothing, so a copy with the same Secret runs on the real node."""
     [pod] = wait_for(gpu_nodes["a100"].pods, "a pod on the a100 node", LIMIT_S)
     name, spec = pod["metadata"]["name"], pod["spec"]
@@ -154,6 +155,25 @@ def release(cluster, fleet, kubelet, image, layers, tmp_path_factory):
     return Release(cluster, tmp_path_factory.mktemp("helm"), keys)
 
 
+@pytest.fixture(scope="module")
+def evicted(fleet, cluster, tasks):
+    """The image and the pod of the task's first attempt."""
+    image, pod = place_of(fleet, tasks["evicted"])
+    cluster.evict(fleet.namespaces["lab"], pod)
+    return image, pod
+
+
+@pytest.fixture(scope="module")
+def killed(fleet, cluster, kubelet, tasks, gpu_nodes, pod_on_a100):
+    """The task whose pod is killed for memory. The real node enforces no limit, so the stand-in reports that."""
+    task, namespace = tasks["a100"], fleet.namespaces["lab"]
+    assert place_of(fleet, task)[0] == CUDA
+    kubelet.kill(namespace, "copy")
+    gpu_nodes["a100"].end_container(pod_on_a100, 137, "OOMKilled")
+    cluster.call("DELETE", f"/api/v1/namespaces/{namespace}/pods/copy", gracePeriodSeconds=0)
+    return task
+
+
 def place_of(fleet, task):
     """The image and the host name, once the task has said them."""
     return wait_for(lambda: fleet.task(task).get("comment"), "the task to start", LIMIT_S).split()
@@ -167,7 +187,8 @@ def names(objects):
     return [each["metadata"]["name"] for each in objects]
 
 
-def test_chart_runs_a_controller_that_reloads_a_changed_config(fleet, tasks, hungry_pod, release):
+@pytest.mark.usefixtures("pod_on_a100")
+def test_chart_runs_a_controller_that_reloads_a_changed_config(fleet, tasks, release):
     def install(queue):
         pool = fleet.usual_pool | {"queues": [queue], "machines": [machine(BLUE)]}
         release.install({queue: pool}, nodeSelector=LABELS)
@@ -180,6 +201,7 @@ def test_chart_runs_a_controller_that_reloads_a_changed_config(fleet, tasks, hun
     assert release.ready_pod() == pod
 
 
+@pytest.mark.usefixtures("evicted", "killed")
 def test_with_a_quota_of_two_pods_the_third_task_goes_to_a_vm(fleet, cluster, tasks):
     places = [place_of(fleet, task) for task in tasks["green"]]
     assert sorted(image for image, _ in places) == ["a-vm", GREEN, GREEN]
@@ -199,11 +221,8 @@ def test_task_that_names_an_image_runs_in_it(fleet, tasks):
     assert [event for event in fleet.events("drift") if RED in event["message"]] == []
 
 
-def test_evicted_task_checkpoints_and_completes_once(fleet, cluster, tasks):
-    task = tasks["evicted"]
-    first_image, first_pod = place_of(fleet, task)
-    cluster.evict(fleet.namespaces["lab"], first_pod)
-
+def test_evicted_task_checkpoints_and_completes_once(fleet, tasks, evicted):
+    task, (first_image, first_pod) = tasks["evicted"], evicted
     assert final_status(fleet, task) == "completed"
     second_image, second_pod = place_of(fleet, task)
     assert (first_image, second_image) == (BLUE, BLUE)
@@ -224,17 +243,11 @@ def test_each_queues_pods_land_on_its_own_kind_of_gpu(fleet, tasks, gpu_nodes):
         assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
 
 
-def test_out_of_memory_kill_is_named(fleet, cluster, kubelet, tasks, gpu_nodes, hungry_pod):
-    task, namespace = tasks["a100"], fleet.namespaces["lab"]
-    assert place_of(fleet, task)[0] == CUDA
-    kubelet.kill(namespace, "copy")
-    gpu_nodes["a100"].end_container(hungry_pod, 137, "OOMKilled")
-    cluster.call("DELETE", f"/api/v1/namespaces/{namespace}/pods/copy", gracePeriodSeconds=0)
-
-    assert final_status(fleet, task) == "failed"
-    wait_for(lambda: "ran out of memory" in fleet.task_log(task), "the cause in the console")
-    assert "its limit is 256Mi" in fleet.task_log(task)
-    assert "ran out of memory" in fleet.why(task)
+def test_out_of_memory_kill_is_named(fleet, killed):
+    assert final_status(fleet, killed) == "failed"
+    wait_for(lambda: "ran out of memory" in fleet.task_log(killed), "the cause in the console")
+    assert "its limit is 256Mi" in fleet.task_log(killed)
+    assert "ran out of memory" in fleet.why(killed)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("missing", f"{MISSING} cannot be pulled"), ("broken", "it lacks: git")])
@@ -243,6 +256,10 @@ def test_bad_image_is_named_and_its_task_waits(fleet, tasks, name, cause):
     wait_for(lambda: cause in fleet.task_log(task), "the cause in the console", LIMIT_S)
     wait_for(lambda: cause in fleet.why(task), "the cause in `why`", LIMIT_S)
     assert (fleet.task(task)["status"], fleet.task(task).get("comment", "")) == ("queued", "")
+
+
+def test_pull_that_is_still_being_retried_is_named(fleet, tasks):
+    wait_for(lambda: f"{MISTYPED} cannot be pulled" in fleet.why(tasks["mistyped"]), "the cause in `why`", LIMIT_S)
 
 
 def test_chart_serves_a_task_across_a_restart_and_takes_its_fleet_down(fleet, cluster, kubelet, tasks, release):
