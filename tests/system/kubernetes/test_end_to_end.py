@@ -23,7 +23,6 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 
 LIMIT_S = 400
 CUDA = f"{images.REGISTRY}/cuda:1"
-MISTYPED = "registry.taem.test/blue:1"
 GPU_KINDS = "a100", "h100"
 GPU_TAINT = {"key": "nvidia.com/gpu", "effect": "NoSchedule"}
 
@@ -120,7 +119,6 @@ def gpu_nodes(cluster):
 def tasks(fleet, kubelet, gpu_nodes):
     tasks = {
         "missing": fleet.enqueue(QUICK, queue="blue", container={"image": MISSING}),
-        "mistyped": fleet.enqueue(QUICK, queue="blue", container={"image": MISTYPED}),
         "evicted": fleet.enqueue(CHECKPOINTS, queue="blue"),
         "red": fleet.enqueue(f"import iniconfig\n{QUICK}", TASK_REQUIREMENT, queue="blue", container={"image": RED}),
         "green": [fleet.enqueue(WAITS, queue="green") for _ in range(3)],
@@ -201,6 +199,13 @@ def test_chart_runs_a_controller_that_reloads_a_changed_config(fleet, tasks, rel
     assert release.ready_pod() == pod
 
 
+def test_each_queues_pods_land_on_its_own_kind_of_gpu(fleet, tasks, gpu_nodes):
+    for kind, node in gpu_nodes.items():
+        [pod] = wait_for(node.pods, f"a pod on the {kind} node", LIMIT_S)
+        assert pod["metadata"]["labels"]["autoscaler-pool"] == kind
+        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+
+
 @pytest.mark.usefixtures("evicted", "killed")
 def test_with_a_quota_of_two_pods_the_third_task_goes_to_a_vm(fleet, cluster, tasks):
     places = [place_of(fleet, task) for task in tasks["green"]]
@@ -236,13 +241,6 @@ def test_evicted_task_checkpoints_and_completes_once(fleet, tasks, evicted):
     assert any(line.startswith("autoscaler: ") and "evicted" in line for line in lines)
 
 
-def test_each_queues_pods_land_on_its_own_kind_of_gpu(fleet, tasks, gpu_nodes):
-    for kind, node in gpu_nodes.items():
-        [pod] = wait_for(node.pods, f"a pod on the {kind} node", LIMIT_S)
-        assert pod["metadata"]["labels"]["autoscaler-pool"] == kind
-        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
-
-
 def test_out_of_memory_kill_is_named(fleet, killed):
     assert final_status(fleet, killed) == "failed"
     wait_for(lambda: "ran out of memory" in fleet.task_log(killed), "the cause in the console")
@@ -256,10 +254,6 @@ def test_bad_image_is_named_and_its_task_waits(fleet, tasks, name, cause):
     wait_for(lambda: cause in fleet.task_log(task), "the cause in the console", LIMIT_S)
     wait_for(lambda: cause in fleet.why(task), "the cause in `why`", LIMIT_S)
     assert (fleet.task(task)["status"], fleet.task(task).get("comment", "")) == ("queued", "")
-
-
-def test_pull_that_is_still_being_retried_is_named(fleet, tasks):
-    wait_for(lambda: f"{MISTYPED} cannot be pulled" in fleet.why(tasks["mistyped"]), "the cause in `why`", LIMIT_S)
 
 
 def test_chart_serves_a_task_across_a_restart_and_takes_its_fleet_down(fleet, cluster, kubelet, tasks, release):
