@@ -73,6 +73,16 @@ def test_image_that_cannot_boot_is_named_through_the_retries_and_told_once(tmp_p
     assert NO_GIT not in why_queue_waits(forecast(world), "train").text
 
 
+def test_pull_that_is_still_being_retried_is_named_to_the_tasks_of_that_image(tmp_path):
+    world, retried = Pods(tmp_path, boot_s=200), "the image late:1 cannot be pulled: i/o timeout"
+    world.name("late:1", "slow:1")
+    world.run(40)
+    [late] = [cloud_vm for cloud_vm in world.cloud_vms if cloud_vm.instance.image == "late:1"]
+    listed_as(late, InstanceState.PENDING, retried)
+    world.run(60)
+    assert [retried in why_task_waits(own_forecast(world), "train", at).text for at in (1, 2)] == [True, False]
+
+
 def test_each_task_is_told_what_holds_up_its_own_image(tmp_path):
     world = Pods(tmp_path, boot_s=200)
     world.idle_vm()
