@@ -1,9 +1,8 @@
 """Real tasks in real pods, under one `autoscaler run`, and beside it under the Helm chart's.
 
-The tasks are enqueued together, so that their boots overlap. The tests run in order, and share the fleet.
+The tests run in order, and share the fleet. Early ones ask for the fixtures of later ones, so that the waits overlap.
 """
 
-import json
 import sys
 from contextlib import ExitStack
 
@@ -88,7 +87,7 @@ class PodFleet(Fleet):
             **{kind: [machine(CUDA, selector={"gpu": kind}, gpus=1)] for kind in GPU_KINDS},
         }
         for name, choices in machines.items():
-            config["pools"][name] = self.usual_pool | {"queues": [name], "max": 4, "machines": choices}
+            config["pools"][name] = self.usual_pool | {"queues": [name], "max": 6, "machines": choices}
         return config
 
 
@@ -131,7 +130,7 @@ def tasks(fleet, kubelet, gpu_nodes):
 
 
 @pytest.fixture(scope="module")
-def hungry_pod(cluster, fleet, tasks, gpu_nodes):
+def pod_on_a100(cluster, fleet, tasks, gpu_nodes):
     """The pod on the a100 node. A stand-in runs nothing, so a copy with the same Secret runs on the real node."""
     [pod] = wait_for(gpu_nodes["a100"].pods, "a pod on the a100 node", LIMIT_S)
     name, spec = pod["metadata"]["name"], pod["spec"]
@@ -154,6 +153,25 @@ def release(cluster, fleet, kubelet, image, layers, tmp_path_factory):
     return Release(cluster, tmp_path_factory.mktemp("helm"), keys)
 
 
+@pytest.fixture(scope="module")
+def evicted(fleet, cluster, tasks):
+    """The image and the pod of the task's first attempt."""
+    image, pod = place_of(fleet, tasks["evicted"])
+    cluster.evict(fleet.namespaces["lab"], pod)
+    return image, pod
+
+
+@pytest.fixture(scope="module")
+def killed(fleet, cluster, kubelet, tasks, gpu_nodes, pod_on_a100):
+    """The task whose pod is killed for memory. The real node enforces no limit, so the stand-in reports that."""
+    task, namespace = tasks["a100"], fleet.namespaces["lab"]
+    assert place_of(fleet, task)[0] == CUDA
+    kubelet.kill(namespace, "copy")
+    gpu_nodes["a100"].end_container(pod_on_a100, 137, "OOMKilled")
+    cluster.call("DELETE", f"/api/v1/namespaces/{namespace}/pods/copy", gracePeriodSeconds=0)
+    return task
+
+
 def place_of(fleet, task):
     """The image and the host name, once the task has said them."""
     return wait_for(lambda: fleet.task(task).get("comment"), "the task to start", LIMIT_S).split()
@@ -167,7 +185,8 @@ def names(objects):
     return [each["metadata"]["name"] for each in objects]
 
 
-def test_chart_runs_a_controller_that_reloads_a_changed_config(fleet, tasks, hungry_pod, release):
+@pytest.mark.usefixtures("pod_on_a100")
+def test_chart_runs_a_controller_that_reloads_a_changed_config(fleet, tasks, release):
     def install(queue):
         pool = fleet.usual_pool | {"queues": [queue], "machines": [machine(BLUE)]}
         release.install({queue: pool}, nodeSelector=LABELS)
@@ -180,6 +199,14 @@ def test_chart_runs_a_controller_that_reloads_a_changed_config(fleet, tasks, hun
     assert release.ready_pod() == pod
 
 
+def test_each_queues_pods_land_on_its_own_kind_of_gpu(fleet, tasks, gpu_nodes):
+    for kind, node in gpu_nodes.items():
+        [pod] = wait_for(node.pods, f"a pod on the {kind} node", LIMIT_S)
+        assert pod["metadata"]["labels"]["autoscaler-pool"] == kind
+        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+
+
+@pytest.mark.usefixtures("evicted", "killed")
 def test_with_a_quota_of_two_pods_the_third_task_goes_to_a_vm(fleet, cluster, tasks):
     places = [place_of(fleet, task) for task in tasks["green"]]
     assert sorted(image for image, _ in places) == ["a-vm", GREEN, GREEN]
@@ -199,11 +226,8 @@ def test_task_that_names_an_image_runs_in_it(fleet, tasks):
     assert [event for event in fleet.events("drift") if RED in event["message"]] == []
 
 
-def test_evicted_task_checkpoints_and_completes_once(fleet, cluster, tasks):
-    task = tasks["evicted"]
-    first_image, first_pod = place_of(fleet, task)
-    cluster.evict(fleet.namespaces["lab"], first_pod)
-
+def test_evicted_task_checkpoints_and_completes_once(fleet, tasks, evicted):
+    task, (first_image, first_pod) = tasks["evicted"], evicted
     assert final_status(fleet, task) == "completed"
     second_image, second_pod = place_of(fleet, task)
     assert (first_image, second_image) == (BLUE, BLUE)
@@ -217,24 +241,11 @@ def test_evicted_task_checkpoints_and_completes_once(fleet, cluster, tasks):
     assert any(line.startswith("autoscaler: ") and "evicted" in line for line in lines)
 
 
-def test_each_queues_pods_land_on_its_own_kind_of_gpu(fleet, tasks, gpu_nodes):
-    for kind, node in gpu_nodes.items():
-        [pod] = wait_for(node.pods, f"a pod on the {kind} node", LIMIT_S)
-        assert pod["metadata"]["labels"]["autoscaler-pool"] == kind
-        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
-
-
-def test_out_of_memory_kill_is_named(fleet, cluster, kubelet, tasks, gpu_nodes, hungry_pod):
-    task, namespace = tasks["a100"], fleet.namespaces["lab"]
-    assert place_of(fleet, task)[0] == CUDA
-    kubelet.kill(namespace, "copy")
-    gpu_nodes["a100"].end_container(hungry_pod, 137, "OOMKilled")
-    cluster.call("DELETE", f"/api/v1/namespaces/{namespace}/pods/copy", gracePeriodSeconds=0)
-
-    assert final_status(fleet, task) == "failed"
-    wait_for(lambda: "ran out of memory" in fleet.task_log(task), "the cause in the console")
-    assert "its limit is 256Mi" in fleet.task_log(task)
-    assert "ran out of memory" in fleet.why(task)
+def test_out_of_memory_kill_is_named(fleet, killed):
+    assert final_status(fleet, killed) == "failed"
+    wait_for(lambda: "ran out of memory" in fleet.task_log(killed), "the cause in the console")
+    assert "its limit is 256Mi" in fleet.task_log(killed)
+    assert "ran out of memory" in fleet.why(killed)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("missing", f"{MISSING} cannot be pulled"), ("broken", "it lacks: git")])
