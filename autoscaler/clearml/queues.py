@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Any
 
 from autoscaler.clearml.session import Server, get_all, suppress_refusal
 from autoscaler.config.checks.queue_names import is_queue_id, likely_typo
@@ -93,9 +94,17 @@ def read_entries(server: Server, queue_id: str, cap: int) -> list[str]:
 
 
 def queues_served_by_others(server: Server, own_prefix: str) -> set[str]:
-    workers = server.call("workers.get_all", last_seen=WORKER_ALIVE_S)["workers"]
-    others = (worker for worker in workers if not worker["id"].startswith(own_prefix))
+    others = _other_workers(server, own_prefix)
     return {queue["name"] for worker in others for queue in worker.get("queues") or () if queue.get("name")}
+
+
+def tasks_run_by_others(server: Server, own_prefix: str) -> set[str]:
+    return {worker["task"]["id"] for worker in _other_workers(server, own_prefix) if worker.get("task")}
+
+
+def _other_workers(server: Server, own_prefix: str) -> list[dict[str, Any]]:
+    workers = server.call("workers.get_all", last_seen=WORKER_ALIVE_S)["workers"]
+    return [worker for worker in workers if not worker["id"].startswith(own_prefix)]
 
 
 def queue_length(server: Server, queue: QueueHead) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 
-from autoscaler.clearml.queues import read_queues
+from autoscaler.clearml.queues import read_queues, tasks_run_by_others
 from autoscaler.clearml.session import ClearMLError, Refused, Server, get_all
 from autoscaler.clearml.tasks import InterruptedTask, end_task, interrupted_tasks, requeue
 from autoscaler.config.checks.queue_names import is_queue_id
@@ -84,6 +84,11 @@ class Requeuer:
         pool, run = fleet.pools.rules_for(vm), vm.runs.get(task.id)
         # A restored server brings back old runs of tasks that have since moved to another VM.
         if any(other.key != vm.key and _runs_later(other, task) for other in fleet.vms.living()):
+            return
+        # After a reset, a VM's old agent may name itself the last worker of a run that somebody else has started.
+        may_be_new_run = task.status == "in_progress" and run and run.started != task.started
+        if may_be_new_run and task.id in tasks_run_by_others(self._server, f"{fleet.config.fleet}:"):
+            fleet.requeues.seek_stranded()
             return
         task = _with_this_attempt(task, vm)
         is_service = _is_service(task, pool)

@@ -14,6 +14,7 @@ from tests.controller.staging import (
     reset_and_enqueue,
     status,
 )
+from tests.support.daemon import Daemon
 
 pytestmark = pytest.mark.integration
 
@@ -270,3 +271,18 @@ def test_task_goes_back_to_a_queue_that_was_made_again_renamed_and_dropped_from_
     preempt(model, node_of(model, task))
     model.run(200)
     assert model.queues()["renamed"] == [task.id]
+
+
+def test_reset_task_stays_with_the_users_worker_though_its_old_agent_reported_last(make_model, any_server):
+    model = make_model(max=1, busy_silence_timeout="3m")
+    [task] = model.busy_vms(1, seconds=900)
+    node, worker = node_of(model, task), model.server.task(task.id)["last_worker"]
+    node.freeze()
+    reset_and_enqueue(model, task)
+    Daemon(model, "desk", "train")
+    model.run_until(lambda: not model.alive())
+    for _ in range(20):
+        model.server.call("workers.status_report", worker=worker, task=task.id, timestamp=0)
+        model.run(1)
+    model.run_until(lambda: task.completed, 1000)
+    assert len(task.executions) == 2
