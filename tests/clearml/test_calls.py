@@ -162,11 +162,24 @@ def started_on(server, queue_name, worker):
     supervisor = Tasks(as_on_a_vm(server), worker, [QueueSettings(queue_name, 1)])
     [queue] = supervisor.queues_with_work()
     supervisor.show_worker()
-    claim = Claim(supervisor.pop(queue, only_first=True), queue.id, [0], worker, 0, pid=1)
+    claim = Claim(supervisor.pop(queue, queue.first), queue.id, [0], worker, 0, pid=1)
     supervisor.mark_started(claim, supervisor.status(claim))
     supervisor.confirm_run(claim)
     claim.note_start(supervisor.status(claim))
     return supervisor, claim
+
+
+def test_task_behind_the_head_is_taken_for_its_image_by_only_one_worker(server, name):
+    create_queue(server, name)
+    first = enqueue(server, name)
+    second = server.call("tasks.create", name="job", type="training", container={"image": "torch:2 --ipc=host"})["id"]
+    server.call("tasks.enqueue", task=second, queue_name=name)
+    quick, slow = (Tasks(as_on_a_vm(server), f"{name}-{number}", [QueueSettings(name, 1)]) for number in range(2))
+    [queue] = quick.queues_with_work(10)
+    assert quick.images.of(queue.id, queue.entries) == ["", "torch:2"]
+    assert (quick.pop(queue, second), slow.pop(queue, second)) == (second, None)
+    assert read_entries(server, queue.id, 10) == [first]
+    assert [task["status"] for task in read_tasks(server, [second])] == ["queued"]
 
 
 def settle(supervisor, claim):
