@@ -1,5 +1,7 @@
 """Decides when a VM must go whatever the demand, and how it can go without killing a task."""
 
+import math
+
 from autoscaler.clearml.messages import Down
 from autoscaler.config import format_duration
 from autoscaler.config.models import Pool
@@ -63,6 +65,9 @@ def _quoting(vm: Vm, reason: str) -> str:
 
 
 def _may_be_listed_from_before_its_start(vm: Vm, now: float) -> bool:
+    if vm.is_pod:
+        # A kubelet that is cut off from the API cannot take back its last pull error.
+        return vm.admission is not Admission.NO and vm.listed_running_at == -math.inf and not vm.is_quiet(now)
     lags_until = max(vm.watched_since, vm.start_accepted_at) + LATE_CALL_S
     # A listing that lagged stays the last one for as long as the cloud cannot be listed.
     is_contradicted = vm.listed_running_at < lags_until and bool(vm.report) and not vm.is_quiet(now)

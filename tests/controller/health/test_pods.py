@@ -83,6 +83,19 @@ def test_pull_that_is_still_being_retried_is_named_to_the_tasks_of_that_image(tm
     assert [retried in why_task_waits(own_forecast(world), "train", at).text for at in (1, 2)] == [True, False]
 
 
+def test_pod_that_works_outlives_the_pull_error_which_its_cut_off_kubelet_last_reported(tmp_path):
+    world, stale = Pods(tmp_path), "the image cannot be pulled: i/o timeout"
+    [task] = world.enqueue(seconds=400)
+    world.run_until(lambda: world.cloud_vms)
+    [pod] = world.cloud_vms
+    pod.become = lambda *_, **__: None
+    listed_as(pod, InstanceState.PENDING, stale)
+    world.run_until(lambda: task.running)
+    listed_as(pod, InstanceState.STOPPED, stale, reclaimed=False)
+    world.run_until(lambda: task.completed)
+    assert len(world.cloud_vms) == 1
+
+
 def test_each_task_is_told_what_holds_up_its_own_image(tmp_path):
     world = Pods(tmp_path, boot_s=200)
     world.idle_vm()
