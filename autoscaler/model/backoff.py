@@ -48,6 +48,8 @@ class Backoff:
     """Until when a machine is not launched for `min_stopped`, because one of its VMs could not be stopped."""
     failed_starts: Mapping[MachineId, tuple[int, float]] = field(default_factory=dict)
     """How many of a machine's started VMs in a row have failed to boot, and until when that counts."""
+    unanswered_starts: Mapping[str, float] = field(default_factory=dict)
+    """By cloud, when a start last got no answer."""
     batch_limits: Mapping[MachineId, tuple[int, float]] = field(default_factory=dict)
     """After a refusal for quota, how many VMs the machine's next launch may ask for, and until when that holds."""
 

@@ -55,6 +55,8 @@ class Snapshot:
     """The machines whose VMs recently had to be deleted where they should have been stopped."""
     unstartable: Collection[MachineId] = ()
     """The machines whose VMs are not stopped for now, because their starts keep failing."""
+    not_starting: Collection[str] = ()
+    """The clouds that have left a start unanswered. Each further start would lose another stopped VM."""
     in_backoff: Mapping[Offer, str] = field(default_factory=dict)
     """The offers that must not be launched now, with the reason."""
     refused: Collection[Offer] = ()

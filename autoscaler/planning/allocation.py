@@ -181,7 +181,7 @@ class LaunchAllocator:
             return False
         if self.home and not self.home.meets(location_of(vm, snapshot)):
             return False
-        if vm.cloud in snapshot.unlistable or (vm.cloud, vm.zone) in snapshot.unread_zones:
+        if vm.cloud in (*snapshot.unlistable, *snapshot.not_starting) or (vm.cloud, vm.zone) in snapshot.unread_zones:
             return False
         # A VM that has booted before may well start while new ones fail to boot.
         boots_fail = (self._name, vm.machine) in snapshot.unbootable and offer not in snapshot.refused

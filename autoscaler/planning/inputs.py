@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from autoscaler.clearml.messages import Obstacle
+from autoscaler.model.backoff import FIRST_BACKOFF_S
 from autoscaler.model.catalog import Offer
 from autoscaler.model.clouds import never_listed
 from autoscaler.model.launches import Intent, PendingLaunch
@@ -46,6 +47,7 @@ def snapshot_of(view: FleetView) -> Snapshot:
         stop_s=view.stop_s,
         unkept=backoff.unkept(now),
         unstartable=backoff.unstartable(now),
+        not_starting=_not_starting(view, now),
         in_backoff=unusable,
         short_of_room={one for one in backoff.short_of_room(now) if unusable.get(one) == backoff.last_refusal(one)},
         failing_images=backoff.failing_images(now),
@@ -105,6 +107,12 @@ def obstacles_of(view: FleetView) -> tuple[Obstacle, ...]:
         about = {"pool": pool, "machine": "", "placement": "", "image": image}
         found.append(Obstacle(**about, why=why, resting=bool(resting), kind=FAILED_BOOT))
     return tuple(found)
+
+
+def _not_starting(view: FleetView, now: float) -> set[str]:
+    """After an unanswered start, a cloud gets the next one once a back-off has passed and it has been listed."""
+    failed = ((name, at) for name, at in view.backoff.unanswered_starts.items() if name in view.clouds)
+    return {name for name, at in failed if now < at + FIRST_BACKOFF_S or (view.clouds[name].answered_at or 0) < at}
 
 
 def _pending(view: FleetView, intent: Intent) -> PendingLaunch:

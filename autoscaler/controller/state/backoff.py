@@ -149,6 +149,10 @@ class BackoffTable:
         until = self._context.clock() + UNKEPT_FOR_S
         self.current = replace(self.current, failed_starts={**starts, key: (count, until)})
 
+    def after_unanswered_start(self, cloud: str) -> None:
+        starts = {**self.current.unanswered_starts, cloud: self._context.clock()}
+        self.current = replace(self.current, unanswered_starts=starts)
+
     def try_last(self, placement: tuple[str, str, str]) -> None:
         until = self._context.clock() + SLOW_ZONE_LAST_FOR_S
         self.current = replace(self.current, slow_until={**self.current.slow_until, placement: until})

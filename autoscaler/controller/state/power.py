@@ -10,7 +10,7 @@ from autoscaler.controller.tags import stopped_at
 from autoscaler.model.states import Reason, VmState
 from autoscaler.model.vm import Admission, Vm, VmKey
 from autoscaler.planning.start_times import LATE_CALL_S, STOP_TIMEOUT_S
-from autoscaler.provider import AuthFailed, Instance, InstanceState, NoCapacity, ProviderError, QuotaExceeded
+from autoscaler.provider import AuthFailed, Instance, InstanceState, NoCapacity, ProviderError, QuotaExceeded, Unclear
 from autoscaler_node.launch_keys import next_launch
 
 _SAME_IN_EVERY_RUN = (
@@ -96,6 +96,8 @@ class Power:
                 if offer and (has_no_login or isinstance(error, NoCapacity | QuotaExceeded)):
                     # The zone's other stopped VMs would be refused too, and then lost.
                     self.backoff.after_refusal(offer, str(error), self.context.clock(), long=False, kind=error.kind)
+                elif isinstance(error, Unclear):
+                    self.backoff.after_unanswered_start(vm.cloud)
                 self.vms.move(vm, VmState.TERMINATING, Reason.START_FAILED, f"it cannot be started: {error}")
 
     def _accept_start(self, vm: Vm) -> Vm:

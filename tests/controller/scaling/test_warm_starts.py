@@ -103,6 +103,26 @@ def test_zone_that_refuses_one_start_keeps_its_other_stopped_vms(warm):
     assert model.states().count("stopped") == 2
 
 
+@pytest.mark.parametrize("most", [3, 10])
+def test_cloud_that_is_out_of_reach_for_a_while_loses_only_one_stopped_vm(warm, most):
+    model = warm(3, max=most)
+    model.host.to_clouds["aws"].cuts = 1
+    [task] = model.enqueue()
+    model.run(80)
+    model.host.to_clouds["aws"].cuts = 0
+    model.run_until(lambda: task.running)
+    assert model.endings() == ["start-failed"]
+
+
+def test_unanswered_start_is_followed_by_a_launch_and_not_by_another_start(warm, monkeypatch):
+    model = warm(3)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.clouds["aws"], "start", lambda *_: (_ for _ in ()).throw(Unclear("no answer")))
+        seconds_to_start(model, seconds=1000)
+    assert model.endings() == ["start-failed"]
+    assert seconds_to_start(model) <= START_S + 10
+
+
 def test_slow_start_is_not_waited_for(warm):
     model = warm()
     seconds_to_start(model)
