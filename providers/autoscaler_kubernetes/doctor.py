@@ -46,7 +46,7 @@ def node_findings(api: Api, spec: Json) -> Iterator[Finding]:
     faults = Counter(why_unfit(spec, node) for node in nodes)
     remedy = "That works only if a cluster autoscaler adds such a node."
     if faults[None]:
-        yield Finding.ok(f"{faults[None]} node(s) have the labels and the size for the pod, and no taint against it")
+        yield Finding.ok(f"the pod fits {faults[None]} of the cluster's nodes, by their labels, sizes and taints")
     elif nodes:
         why = ", ".join(f"{count} with {fault}" for fault, count in faults.items())
         yield Finding.note("options", f"no node fits the pod: of those that match, there are {why}", remedy)

@@ -538,7 +538,7 @@ def test_doctor_checks_rights_and_nodes_and_changes_nothing(lab, cluster):
     admin = lab.provider(kubeconfig=str(cluster.kubeconfig))
     with StandInNode(cluster, gpus=2, taints=[{"key": "nvidia.com/gpu", "effect": "NoSchedule"}]) as node:
         for machine, verdict, said in (
-            (replace(on(node), gpus=2), "ok", "1 node(s)"),
+            (replace(on(node), gpus=2), "ok", "fits 1 of"),
             (replace(on(node), gpus=4), "note", "1 with too little nvidia.com/gpu"),
             (on(node), "note", "1 with the taint nvidia.com/gpu"),
             (small(**NOWHERE), "note", "no node has the labels pool=nowhere"),

@@ -84,8 +84,7 @@ class _Node(Machine):
 class Kubelet:
     """Takes pods while its `with` block runs, and is then removed with them. It has the images of `images.LAYERS`.
 
-    Its pods reach the bridge's address, and ask `serve_names`. With the variables in `pip_environment`,
-    pip finds clearml-agent and TASK_REQUIREMENT there.
+    Its pods reach the bridge's address, and ask `serve_names`. `packages_url` has clearml-agent and TASK_REQUIREMENT.
     """
 
     def __init__(self, cluster, image, layers, folder):
@@ -95,12 +94,6 @@ class Kubelet:
         cluster, network = self._cluster, self._cluster.network
         with ExitStack() as cleanup:
             self.packages_url = cleanup.enter_context(serve_folder(network.address, self._image.served))
-            self.pip_environment = {
-                "PIP_NO_INDEX": "1",
-                "PIP_FIND_LINKS": f"{self.packages_url}/wheels/",
-                "PIP_TRUSTED_HOST": network.address,
-                "VIRTUALENV_NO_PERIODIC_UPDATE": "1",
-            }
             self.guest = self._new_guest()
             self.name = self.guest.name
             cleanup.callback(cluster.remove_node, self.name)

@@ -78,10 +78,6 @@ class StandInNode:
         """Such as "ImagePullBackOff". Set `starts_pods` to false before the pod is created."""
         self._report(self._pod(name), "Pending", {"waiting": {"reason": reason, "message": message}})
 
-    def set_status(self, name, **status):
-        """Merges any fields into the pod's status."""
-        self._cluster.call("PATCH", f"{pod_path(self._pod(name))}/status", {"status": status})
-
     def _pod(self, name):
         def find():
             return next((pod for pod in self.pods() if pod["metadata"]["name"] == name), None)

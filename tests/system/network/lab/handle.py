@@ -35,8 +35,6 @@ class Lab:
         self.faults = list(faults)
         self.rtt_ms = max([rtt_ms, *(FAULTS[name].rtt_ms for name in faults)])
         self.ca_file = self.folder / "ca.pem"
-        self.other_ca_file = self.folder / "other-ca.pem"
-        """Signs the certificate under `tls-untrusted`."""
         self.clearml_env = {
             "CLEARML_API_HOST": self.url,
             "CLEARML_WEB_HOST": self.url,

@@ -38,7 +38,6 @@ def start(folder, faults):
 def _tls_context(folder, faults):
     trusted, other = trustme.CA(path_length=_INTERMEDIATES), trustme.CA(path_length=_INTERMEDIATES)
     trusted.cert_pem.write_to_path(folder / "ca.pem")
-    other.cert_pem.write_to_path(folder / "other-ca.pem")
     signer = other if "tls-untrusted" in faults else trusted
     for _ in range(_INTERMEDIATES):
         signer = signer.create_child_ca()
