@@ -104,7 +104,7 @@ def test_only_a_mended_machine_ends_its_back_off(make_world):
 def test_cloud_with_vms_cannot_be_moved_and_nothing_else_changes_then(make_world):
     world = make_world()
     world.busy_vm()
-    with pytest.raises(CloudMoved, match=r"1 VM\(s\) in eu-west-1"):
+    with pytest.raises(CloudMoved, match="1 VM in eu-west-1"):
         reload(world, clouds={"aws": AWS | {"region": "eu-west-2"}}, max=3)
     assert world.controller.fleet.config is world.config
 
