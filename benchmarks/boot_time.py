@@ -21,6 +21,7 @@ from pathlib import Path
 from clearml.automation.cloud_driver import bash_script_template
 
 from autoscaler.provider.runs import LAUNCH_TAG
+from benchmarks.targets import Target, conclude
 from tests.fakes.ec2 import FakeInstance
 from tests.system.harness import host
 from tests.system.harness.debian import DEBIAN, IMPORT_DEBIAN, with_debian
@@ -100,16 +101,16 @@ def boot_and_start(image: Image, machine: Machine, agent: dict[str, object]) -> 
         return first, seconds_to_ready()
 
 
-def compare_starts(rounds: int) -> None:
+def compare_starts(rounds: int) -> Iterator[Target]:
     image = with_debian(cached_image())
     in_docker = {"docker": {"image": DEBIAN}, "init_script": IMPORT_DEBIAN}
     pools = {"No Docker": (BARE, {}), "Docker, already in the image": (Machine(docker=True), in_docker)}
-    print(f"{rounds} rounds on {os.cpu_count()} cores; the target is a ratio of at most {START_TARGET}")
+    print(f"{rounds} rounds on {os.cpu_count()} cores")
     for name, (machine, agent) in pools.items():
         boots, starts = zip(*(boot_and_start(image, machine, agent) for _ in range(rounds)), strict=True)
-        ratio = statistics.median(starts) / statistics.median(boots)
-        figures = f"first boot {summary(boots)}; start {summary(starts)}; ratio {ratio:.2f}"
+        figures = f"first boot {summary(boots)}; start {summary(starts)}"
         print(f"{name}, at a load of {os.getloadavg()[0]:.1f}: {figures}", flush=True)
+        yield Target(name, statistics.median(starts) / statistics.median(boots), START_TARGET, "x")
 
 
 def theirs(image: Image, machine: Machine, apt_lines: str) -> float:
@@ -141,9 +142,9 @@ def summary(seconds: Sequence[float]) -> str:
     return f"median {statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
 
 
-def compare_with_clearml(rounds: int) -> None:
+def compare_with_clearml(rounds: int) -> Iterator[Target]:
     image = with_their_packages(cached_image())
-    print(f"{rounds} rounds in turn on {os.cpu_count()} cores; the target is a ratio of at most {TARGET}")
+    print(f"{rounds} rounds in turn on {os.cpu_count()} cores")
     for name, (machine, variants) in COMPARISONS.items():
         rows = [
             [ours(image, machine), *(theirs(image, machine, lines) for lines in variants.values())]
@@ -152,8 +153,8 @@ def compare_with_clearml(rounds: int) -> None:
         own, *others = zip(*rows, strict=True)
         print(f"On {name}, at a load of {os.getloadavg()[0]:.1f}: {summary(own)}")
         for variant, seconds in zip(variants, others, strict=True):
-            ratio = statistics.median(own) / statistics.median(seconds)
-            print(f"  ClearML's script, {variant}: {summary(seconds)}; ratio {ratio:.2f}", flush=True)
+            print(f"  ClearML's script, {variant}: {summary(seconds)}", flush=True)
+            yield Target(f"{name}, {variant}", statistics.median(own) / statistics.median(seconds), TARGET, "x")
 
 
 def main() -> None:
@@ -164,7 +165,7 @@ def main() -> None:
     if obstacle := host.obstacle():
         sys.exit(obstacle)
     host.install_missing_tools()
-    (compare_starts if given.starts else compare_with_clearml)(given.rounds)
+    conclude(*(compare_starts if given.starts else compare_with_clearml)(given.rounds))
 
 
 if __name__ == "__main__":
