@@ -20,7 +20,7 @@ def leaks(fleet, instance, *, in_user_data=True, **more):
         "agent.env": API_KEY,
         "agent.git": GIT["password"],
         "the controller's key": SECRET_KEY,
-        "the boot token": re.search(r'"token": "([^"]+)"', user_data)[1],
+        "the boot token": re.search(r'"token": ?"([^"]+)"', user_data)[1],
         "the renewed token": json.loads(guest.read("/var/lib/autoscaler/token.json")),
         **more,
     }
