@@ -39,6 +39,16 @@ START_TARGET = 0.3
 APT_LINES = re.search(r"apt-get update\n.*python3-pip\n", bash_script_template, re.DOTALL)[0]
 LEAN_APT_LINES = "apt-get update\napt-get install -y --no-install-recommends git python3-pip\n"
 BARE, PREPARED = Machine(), Machine(files=running_first(LEAN_APT_LINES))
+# The guests' image has Docker. Taking it out is no part of a boot, so that time is noted and then subtracted.
+PURGE_TIMES = "/root/purge-times"
+PURGE_DOCKER = f"""
+    [ ! -e {PURGE_TIMES} ] || exit 0
+    date +%s.%N >{PURGE_TIMES}
+    systemctl stop docker docker.socket
+    dpkg --purge docker.io
+    date +%s.%N >>{PURGE_TIMES}
+"""
+LACKS_DOCKER = Machine(docker=True, files=running_first(PURGE_DOCKER))
 # Each image is compared with variants of ClearML's script, which differ in their apt lines.
 COMPARISONS = {
     "an image with neither git nor pip": (BARE, {"as shipped": APT_LINES, "with no compiler": LEAN_APT_LINES}),
@@ -96,6 +106,9 @@ def boot_and_start(image: Image, machine: Machine, agent: dict[str, object]) -> 
             return seconds
 
         first = seconds_to_ready()
+        if machine is LACKS_DOCKER:
+            began, ended = map(float, fleet.guests[instance.id].read(PURGE_TIMES).split())
+            first -= ended - began
         fleet.stop(instance)
         fleet.start(instance)
         return first, seconds_to_ready()
@@ -104,7 +117,11 @@ def boot_and_start(image: Image, machine: Machine, agent: dict[str, object]) -> 
 def compare_starts(rounds: int) -> Iterator[Target]:
     image = with_debian(cached_image())
     in_docker = {"docker": {"image": DEBIAN}, "init_script": IMPORT_DEBIAN}
-    pools = {"No Docker": (BARE, {}), "Docker, already in the image": (Machine(docker=True), in_docker)}
+    pools = {
+        "No Docker": (BARE, {}),
+        "Docker, already in the image": (Machine(docker=True), in_docker),
+        "Docker, installed at the first boot": (LACKS_DOCKER, in_docker),
+    }
     print(f"{rounds} rounds on {os.cpu_count()} cores")
     for name, (machine, agent) in pools.items():
         boots, starts = zip(*(boot_and_start(image, machine, agent) for _ in range(rounds)), strict=True)
