@@ -154,11 +154,11 @@ class LaunchAllocator:
     def _start(self, tasks: int, width: int, image: str, *, one_each: bool, only_if_better: bool) -> list[SlotBin]:
         """A VM that cannot be started just yet is set aside for the tasks all the same."""
         bins: list[SlotBin] = []
-        for vm in [
-            vm for vm in self.stopped if self._suits(vm.machine, vm.slots, width, image) and self._can_start(vm)
-        ]:
+        for vm in list(self.stopped):
             if tasks <= 0:
                 break
+            if not (self._suits(vm.machine, vm.slots, width, image) and self._can_start(vm)):
+                continue
             is_too_wide = self._is_too_wide(vm, width if one_each else tasks * width, width)
             if only_if_better and (is_too_wide or not beats_a_launch(vm, self._snapshot, self._now)):
                 continue

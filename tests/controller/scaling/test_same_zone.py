@@ -167,3 +167,19 @@ def test_zones_that_are_listed_later_count_for_vms_whose_zone_the_cloud_chose(ma
     clouds = {"aws": AWS | {"zones": ["eu-west-1a", "eu-west-1b"]}}
     controller.reconfigure(controller.compile(make_config(world.folder, same_zone=True, min=3, clouds=clouds)))
     world.run_until(lambda: [vm.zone for vm in world.alive()] == ["eu-west-1b"] * 3, limit=120)
+
+
+def test_one_plan_starts_the_stopped_vms_of_one_place_only(make_model):
+    warm = {"idle_timeout": "20s", "keep_stopped": "1h"}
+    model = make_model(**warm)
+    model.busy_vms(1, seconds=200)
+    model.clouds["aws"].faults["full-a"] = 1
+    model.busy_vms(1, seconds=20)
+    model.clouds["aws"].faults.clear()
+    model.run_until(lambda: model.states() == ["stopped"] * 2)
+    assert sorted(places(model)) == [("aws", "a"), ("aws", "b")]
+    model.reload(same_zone=True, **warm)
+    model.enqueue(2, seconds=1000)
+    model.run(10)
+    later = [(one.instance.zone, bool(one.previous)) for one in model.cloud_vms[2:]]
+    assert sorted(later) == [("a", False), ("a", True)]
