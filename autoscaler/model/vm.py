@@ -164,6 +164,8 @@ class _Timers:
 
     watched_since: float = 0.0
     heard_at: float = 0.0
+    may_have_unread_report: bool = False
+    """Its next report may have been written while ClearML could not be read, and then been erased by a restore."""
     idle_since: float = 0.0
     """When a slot last came free."""
     unneeded_since: float | None = None
@@ -321,6 +323,9 @@ class Vm(_Timers, _Decisions, _NodeFacts, _CloudFacts, _Identity):
 
     def is_quiet(self, now: float) -> bool:
         return now - self.heard_at > QUIET_AFTER_S
+
+    def surely_silent_for(self, now: float) -> float:
+        return now - self.heard_at - (MISSED_BEAT_S if self.may_have_unread_report else 0)
 
     def has_gone_quiet(self, read_at: float | None) -> bool:
         """`read_at` is when ClearML was last read. It is None during an outage, when silence means nothing."""

@@ -140,7 +140,7 @@ class MassSilenceBreaker:
         return [vm for vm in self._snapshot.all_vms if vm.state is not VmState.GONE and self._pools.name_of(vm) == pool]
 
     def _is_overdue(self, vm: Vm) -> bool:
-        return self._now - vm.heard_at > silence_limit(vm, self._pools.rules_for(vm)).total_seconds()
+        return vm.surely_silent_for(self._now) > silence_limit(vm, self._pools.rules_for(vm)).total_seconds()
 
 
 def _has_booted_since(new: Vm, moment: float) -> bool:

@@ -27,7 +27,7 @@ def given_up_on(vm: Vm, pool: Pool, now: float) -> Terminate | None:
     idle, limit = vm.known_idle, silence_limit(vm, pool)
     if vm.spared:
         limit = max(limit, pool.mass_silence_timeout)
-    if now - vm.heard_at > limit.total_seconds():
+    if vm.surely_silent_for(now) > limit.total_seconds():
         return Terminate(vm, Reason.SILENT, f"silent for over {format_duration(limit)}")
     # A VM reads its mailbox before every pop, so this one can start nothing now.
     if idle and vm.closed_at is not None and vm.heard_at - max(vm.closed_at, vm.idle_since) > limit.total_seconds():

@@ -98,6 +98,7 @@ class Reports:
             vm,
             report=status,
             heard_at=now,
+            may_have_unread_report=False,
             idle_since=idle_since,
             slots=status.slots or vm.slots,
             inherited_runs=(),

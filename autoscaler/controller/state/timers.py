@@ -35,10 +35,12 @@ class Timers:
             now = self._context.clock()
             self._graced_until += max(0, seconds)
             for vm in list(self._vms.by_key.values()):
+                heard_at = min(now, vm.heard_at + seconds)
                 self._vms.update(
                     vm,
                     watched_since=min(now, vm.watched_since + seconds),
-                    heard_at=min(now, vm.heard_at + seconds),
+                    heard_at=heard_at,
+                    may_have_unread_report=vm.may_have_unread_report or now - heard_at <= MISSED_BEAT_S,
                     idle_since=min(now, vm.idle_since + seconds),
                     claimed_at=min(now, vm.claimed_at + seconds),
                     closed_at=vm.closed_at and min(now, vm.closed_at + seconds),

@@ -395,3 +395,22 @@ def test_task_that_the_watchdog_stops_in_an_old_backup_is_requeued_though_its_vm
     model.server.restore(backup)
     model.run_until(lambda: task.id in model.server.forced_stops, 200)
     model.run_until(lambda: model.statuses([task]) == ["completed"], 1000)
+
+
+def test_report_that_a_restore_erases_before_it_can_be_read_does_not_shorten_the_silence_timeout(make_model):
+    model = make_model(silence_timeout="2m", busy_silence_timeout="4m")
+    [task] = model.busy_vms(1, seconds=3000)
+    model.run(40)
+    node, reports = node_of(model, task), []
+    model.on_heard = lambda node, state: reports.append(model.now)
+    model.run_until(lambda: reports, 40)
+    model.run(25)
+    backup = model.server.backup()
+    model.host.to_server.cuts = 1
+    model.run(10)
+    assert len(reports) == 2
+    node.network.cuts = 1
+    model.server.restore(backup)
+    model.host.to_server.cuts = 0
+    model.run_until(lambda: not task.running, 400)
+    assert 240 < model.now - reports[-1] < 300
