@@ -13,7 +13,7 @@ from autoscaler.controller.state.context import Context
 from autoscaler.model.budgets import Spent
 from autoscaler.model.catalog import MachineId, Machines, counted_as, price_of, stopped_price_of
 from autoscaler.model.states import VmState
-from autoscaler.model.vm import Admission, Vm, VmKey
+from autoscaler.model.vm import MISSED_BEAT_S, Admission, Vm, VmKey
 from autoscaler.provider import InstanceState
 from autoscaler.store.records import Account, Activity, Usage
 from autoscaler.store.store import Store
@@ -278,11 +278,14 @@ def _billed_until(vm: Vm, now: float) -> float:
     # A start that got no answer may never have happened.
     if vm.was_deallocated or (vm.was_started and vm.instance_state not in _POWERED and not vm.report):
         return min(now, max(vm.listed_running_at, vm.reported_at if vm.report else -math.inf))
+    just_launched = vm.instance_state is None and vm.placement is not None
+    is_there = vm.state is not VmState.GONE and vm.missing_since is None
+    is_running = is_there and (just_launched or vm.instance_state in _POWERED)
     if vm.terminate_sent_at is not None and vm.terminate_sent_at <= (vm.missing_since or math.inf):
         # The call may have failed, and a silent VM that is heard again may then work on for days.
-        return min(now, max(vm.terminate_sent_at, vm.listed_running_at))
-    just_launched = vm.instance_state is None and vm.placement is not None
-    if vm.state is not VmState.GONE and vm.missing_since is None and (just_launched or vm.instance_state in _POWERED):
+        works_on = is_running and vm.heard_at > vm.terminate_sent_at + MISSED_BEAT_S
+        return now if works_on else min(now, max(vm.terminate_sent_at, vm.listed_running_at))
+    if is_running:
         return now
     # The VM may have gone days ago, while no controller ran.
     return min(now, vm.reported_at if vm.report else -math.inf)

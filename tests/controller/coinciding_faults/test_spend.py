@@ -24,6 +24,25 @@ def test_vm_that_works_on_after_a_failed_terminate_is_still_counted(make_model):
     assert counted(model) == pytest.approx((model.timeline.now - node.cloud_vm.launched_at) / 100, abs=0.2)
 
 
+@pytest.mark.parametrize("is_silent_again", [False, True])
+def test_vm_that_outlives_its_terminate_is_counted_across_a_restart_while_it_is_unlisted(make_model, is_silent_again):
+    machines = [{"cloud": cloud, "type": "g5.xlarge", "price_per_hour": 36, "max": 1} for cloud in ("aws", "other")]
+    model = make_model(**on("aws", "other") | {"machines": machines}, busy_silence_timeout="10m")
+    [node] = [node for task in model.busy_vms(2) if (node := node_of(model, task)).cloud_vm.cloud == "aws"]
+    node.network.cuts = model.host.to_clouds["aws"].cuts = 1
+    model.run(700)
+    node.network.cuts = 0
+    model.run(150)
+    node.network.cuts = int(is_silent_again)
+    model.run(300)
+    model.host.start(model.config)
+    node.network.cuts = model.host.to_clouds["aws"].cuts = 0
+    model.run(60)
+    assert node.running
+    billed = sum(model.timeline.now - cloud_vm.launched_at for cloud_vm in model.cloud_vms) / 100
+    assert counted(model) == pytest.approx(billed, abs=0.7)
+
+
 def test_vms_are_counted_across_a_lost_store_and_a_restart_while_one_cloud_cannot_be_listed(make_model):
     machines = [{"cloud": cloud, "type": "g5.xlarge", "price_per_hour": 36, "max": 1} for cloud in ("aws", "other")]
     model = make_model(**on("aws", "other") | {"machines": machines})
