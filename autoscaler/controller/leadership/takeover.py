@@ -51,9 +51,8 @@ class Takeover:
                 fleet.clouds.note_account(name, last.accounts[name])
             fleet.inherit_measurements(last)
         self._expected = last.expected if last else None
-        # The heartbeat of a controller that did not sign off may be from a backup, and lack its last launches.
-        may_lack_launches = bool(last and (last.recount or not last.stopped))
-        self._expected_from = {name: now + one.listing_lag * may_lack_launches for name, one in self._providers.items()}
+        # The heartbeat may be from a backup, and lack the last launches, even if its controller had signed off.
+        self._expected_from = {name: now + one.listing_lag for name, one in self._providers.items()}
         counted_from = self._counted_from(last, server_now) if last and last.store != fleet.store.id else {}
         fleet.publish(
             counted_from=counted_from,

@@ -46,10 +46,15 @@ def test_pool_that_has_moved_to_another_cloud_waits_for_the_recount_of_the_first
     assert len(model.cloud_vms) == 1
 
 
-def test_launch_that_a_restore_and_a_lost_store_have_both_wiped_out_is_waited_for(make_model):
+@pytest.mark.parametrize("had_signed_off", [False, True])
+def test_launch_that_a_restore_and_a_lost_store_have_both_wiped_out_is_waited_for(make_model, had_signed_off):
     model = make_model(max=1, boot_s=100)
     model.run(20)
+    if had_signed_off:
+        model.host.stop()
     backup = model.server.backup()
+    if had_signed_off:
+        model.host.start(model.config)
     lose_store_during_a_launch(model)
     model.server.restore(backup)
     model.enqueue()

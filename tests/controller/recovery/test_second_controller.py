@@ -51,8 +51,10 @@ def test_restart_after_a_crash_launches_at_once_or_with_no_store_after_one_listi
     assert model.run_until(lambda: model.cloud_vms) <= most
 
 
-@pytest.mark.parametrize(("how", "least", "most"), [("kill", 65, 80), ("stop", 0, 6)])
-def test_another_machine_takes_over_once_the_first_is_known_to_be_gone(make_model, how, least, most):
+@pytest.mark.parametrize(("how", "least", "most"), [("kill", 65, 80), ("stop", 30, 36)])
+def test_another_machine_launches_once_the_first_is_known_to_be_gone_and_listings_have_caught_up(
+    make_model, how, least, most
+):
     model = make_model()
     getattr(model.host, how)()
     start_second(model)
