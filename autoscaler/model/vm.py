@@ -165,7 +165,7 @@ class _Timers:
     watched_since: float = 0.0
     heard_at: float = 0.0
     may_have_unread_report: bool = False
-    """Its next report may have been written while ClearML could not be read, and then been erased by a restore."""
+    """A restore or a late write may have erased its next report before that could be read."""
     idle_since: float = 0.0
     """When a slot last came free."""
     unneeded_since: float | None = None

@@ -68,7 +68,7 @@ class Reports:
         # A boot script that runs again on a working VM knows nothing of the VM's tasks.
         if is_new and not (vm.admission is Admission.YES and status.phase in ("booting", "failed")):
             if vm.report and _looks_older(status, vm.report) and vm.older_report in (None, status):
-                vm = vms.update(vm, older_report=status)
+                vm = vms.update(vm, older_report=status, may_have_unread_report=True)
             else:
                 vm, reported_at = self._hear(vm, status), _written_at(report, waited)
                 vm = vms.update(vm, reported_at=reported_at, report_in_doubt=in_doubt, older_report=None)

@@ -414,3 +414,21 @@ def test_report_that_a_restore_erases_before_it_can_be_read_does_not_shorten_the
     model.host.to_server.cuts = 0
     model.run_until(lambda: not task.running, 400)
     assert 240 < model.now - reports[-1] < 300
+
+
+def test_older_report_that_overwrites_an_unread_one_does_not_shorten_the_silence_timeout(make_model):
+    model = make_model(silence_timeout="2m", busy_silence_timeout="4m")
+    [task] = model.busy_vms(1, seconds=3000)
+    states, reports = [], []
+    model.on_heard = lambda node, state: states.append(state)
+    model.run(80)
+
+    def overwrite(node, state):
+        model.on_heard, node.network.cuts = lambda node, state: None, 1
+        reports.append(model.now)
+        write = {"task": node.mailbox_id, "configuration": [{"name": "state", "value": states[0]}]}
+        model.timeline.at(model.now, lambda: model.server.call("tasks.edit_configuration", **write))
+
+    model.on_heard = overwrite
+    model.run_until(lambda: not task.running, 400)
+    assert 240 < model.now - reports[0] < 300
