@@ -63,8 +63,8 @@ def with_their_packages(image: Image) -> Image:
         (served / "apt/partial").mkdir(parents=True, exist_ok=True)
         options = f"-oDir::State::status={image.rootfs}/var/lib/dpkg/status", f"-oDir::Cache::Archives={served}/apt"
         options += "-oDir::Cache::pkgcache=", "-oAPT::Install-Recommends=true", "--yes", "--download-only"
-        host.run("apt-get", "update")
-        host.run("apt-get", "install", *options, *APT_LINES.partition("-y")[2].split())
+        with host.apt():
+            host.run("apt-get", "install", *options, *APT_LINES.partition("-y")[2].split())
         host.run("env", f"--chdir={served}/apt", "sh", "-c", "dpkg-scanpackages . >Packages")
         (served / "wheels").symlink_to(image.served / "wheels")
     return dataclasses.replace(image, served=served)

@@ -91,7 +91,5 @@ def _programs():
     if not installed():
         if host.obstacle():
             pytest.skip("it needs Debian's postgresql, or root to install it")
-        host.run("apt-get", "update")
-        options = "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=120"
-        host.run("apt-get", "install", *options, "postgresql")
+        host.install("postgresql")
     return installed().parent

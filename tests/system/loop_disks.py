@@ -70,12 +70,6 @@ getattr(scratch.Scratch(Home(root / "home"), Shell(os.environ), root), sys.argv[
 """
 
 
-def install_missing_tools():
-    if missing := [package for tool, package in PACKAGE_OF_TOOL.items() if not shutil.which(tool)]:
-        host.run("apt-get", "update")
-        host.run("apt-get", "install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=120", *missing)
-
-
 class Vm(ExitStack):
     def __init__(self, folder):
         super().__init__()

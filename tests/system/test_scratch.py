@@ -50,7 +50,7 @@ def vm(tmp_path):
     obstacle = host.obstacle() or (None if Path("/dev/loop-control").exists() else "this kernel has no loop devices")
     if obstacle:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(obstacle)
-    loop_disks.install_missing_tools()
+    host.install_missing_tools(loop_disks.PACKAGE_OF_TOOL)
     with Vm(tmp_path) as vm:
         yield vm.start()
 

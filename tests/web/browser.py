@@ -52,6 +52,5 @@ def _install():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
             "no chromium on PATH, and no way to install it"
         )
-    host.run("apt-get", "update")
-    host.run("apt-get", "install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=120", "chromium")
+    host.install("chromium")
     return shutil.which("chromium")

@@ -132,9 +132,8 @@ def _unpack(folder):
     """Debian 12 has it only in the server's package, which would start a service if it were installed."""
     if host.obstacle():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no promtool on PATH, and no way to get it")
-    host.run("apt-get", "update")
-    package = "promtool" if host.run("apt-cache", "search", "--names-only", "^promtool$") else "prometheus"
-    with contextlib.chdir(folder):
+    with host.apt(), contextlib.chdir(folder):
+        package = "promtool" if host.run("apt-cache", "search", "--names-only", "^promtool$") else "prometheus"
         host.run("apt-get", "download", package)
     host.run("dpkg-deb", "--extract", *folder.glob("*.deb"), folder)
     return folder / "usr/bin/promtool"

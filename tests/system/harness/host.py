@@ -4,7 +4,10 @@ import os
 import platform
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock
 
 # Read at import, before the suite hides the user's home and proxies: downloads need both.
 USER_ENVIRONMENT = dict(os.environ)
@@ -42,10 +45,23 @@ def run(*command):
     return done.stdout
 
 
+@contextmanager
+def apt():
+    """Fresh package lists, for one test worker at a time, because `apt-get update` does not wait for its lock."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "apt.lock"):
+        run("apt-get", "update")
+        yield
+
+
+def install(*packages):
+    with apt():
+        run("apt-get", "install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=120", *packages)
+
+
 def install_missing_tools(package_of_tool=PACKAGE_OF_TOOL):
     if missing := [package for tool, package in package_of_tool.items() if not shutil.which(tool)]:
-        run("apt-get", "update")
-        run("apt-get", "install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=120", *missing)
+        install(*missing)
 
 
 def release():
@@ -58,9 +74,9 @@ def apt_sources():
     """The mirrors that this machine uses for its own release, without third parties' repositories."""
     distribution, codename = release()
     suites = (codename, f"{codename}-updates", f"{codename}-security")
-    run("apt-get", "update")
     fields = "$(ORIGIN)|$(REPO_URI)|$(RELEASE)|$(COMPONENT)"
-    targets = run("apt-get", "indextargets", "--format", fields, "Created-By: Packages").splitlines()
+    with apt():
+        targets = run("apt-get", "indextargets", "--format", fields, "Created-By: Packages").splitlines()
     sources = [
         f"deb {address} {suite} {component}"
         for origin, address, suite, component in (target.split("|") for target in sorted(set(targets)))

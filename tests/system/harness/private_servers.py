@@ -45,8 +45,8 @@ def cached_packages(image):
             shutil.copy(image.rootfs / "var/lib/dpkg/status", draft)
             places = [f"-oDir::State::status={draft}/status", f"-oDir::Cache={draft}", "-oDir::Cache::Archives=apt"]
             only_fetch = ["--yes", "--download-only", "--no-install-recommends", *places]
-            host.run("apt-get", "update")
-            host.run("apt-get", "install", *only_fetch, "openssh-server", "docker-registry")
+            with host.apt():
+                host.run("apt-get", "install", *only_fetch, "openssh-server", "docker-registry")
             for package in (draft / "apt").glob("*.deb"):
                 host.run("dpkg-deb", "--extract", package, draft / "unpacked")
             host.run("sh", "-c", 'cd "$0" && dpkg-scanpackages . >Packages', draft / "apt")

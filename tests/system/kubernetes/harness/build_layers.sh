@@ -34,7 +34,6 @@ tar --create --file=git.tar --directory=system usr/{lib,share}/git-core --files-
 (cd added && tar --create --file=../venv.tar usr/lib/python3.* usr/share/python-wheels)
 umount system
 
-apt-get update
 apt-get download containernetworking-plugins
 dpkg-deb --extract containernetworking-plugins*.deb added
 mv added/usr/lib/cni/{ptp,host-local,loopback} cni

@@ -34,7 +34,8 @@ def cached_layers(image):
     """The folder that build_layers.sh has filled from the guests' `image`."""
 
     def build(folder):
-        host.run("unshare", "--mount", "bash", BUILD_SCRIPT, folder, image.rootfs, image.served / "apt")
+        with host.apt():
+            host.run("unshare", "--mount", "bash", BUILD_SCRIPT, folder, image.rootfs, image.served / "apt")
 
     return cached("layers", (image.rootfs, BUILD_SCRIPT.read_text()), build)
 

@@ -4,8 +4,6 @@ import os
 import platform
 import shutil
 
-from filelock import FileLock
-
 from tests.system.harness import host
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -26,9 +24,5 @@ def obstacle():
 
 
 def install_missing():
-    host.CACHE.mkdir(parents=True, exist_ok=True)
-    # Parallel test workers all come here, and `apt-get update` does not wait for its lock.
-    with FileLock(host.CACHE / "lab-tools.lock"):
-        if missing := [package for tool, package in PACKAGE_OF_TOOL.items() if not find(tool)]:
-            host.run("apt-get", "update")
-            host.run("apt-get", "install", "--yes", "--no-install-recommends", "-oDPkg::Lock::Timeout=120", *missing)
+    if missing := [package for tool, package in PACKAGE_OF_TOOL.items() if not find(tool)]:
+        host.install(*missing)
