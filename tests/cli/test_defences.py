@@ -75,7 +75,7 @@ def second_controller_is_refused_and_the_first_carries_on(folder, sandbox):
 
 
 @scenario
-def restart_in_the_same_place_does_not_wait_even_without_its_database(folder, sandbox):
+def restart_in_the_same_place_does_not_stand_by_even_without_its_database(folder, sandbox):
     config = write_config(folder, url=sandbox.url)
     with fake_ec2() as (ec2, env):
         for start in (1, 2, 3):
