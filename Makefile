@@ -21,8 +21,9 @@ test: .venv/dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 # A file stays on one worker, as its tests share costly fixtures. tests/conftest.py puts the longest files first.
+# These tests often wait, so three workers suit two cores.
 test-integration test-system: test-%: .venv/dev
-	$(BIN)/pytest -m $* --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m $* --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # This is not in CI, because emulation takes minutes.
 test-vm: .venv/dev
